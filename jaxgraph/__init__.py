@@ -1,0 +1,33 @@
+"""jaxgraph runs ONNX models on JAX and XLA, and keeps their node names all the way down.
+
+The public API is `__all__` here, in `jaxgraph.ir` and in `jaxgraph.rewrites`. The rest is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxgraph.errors import Error, PerformanceWarning
+
+if TYPE_CHECKING:
+    from jaxgraph.model import Model, load
+    from jaxgraph.program import Program
+
+__all__ = ["Error", "Model", "PerformanceWarning", "Program", "load"]
+
+# Imported on first use, so that the command's help does not wait for JAX.
+_HOMES = {"Model": "model", "Program": "program", "load": "model"}
+_SUBMODULES = ("backend", "ir", "rewrites")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES})

@@ -1,0 +1,155 @@
+"""`replace`, the one point that every edit of a graph passes through.
+
+Symbols flow from *donors* (the replaced nodes, the non-constant nodes that die with them, and
+matched nodes that were bypassed) to *recipients* (the fresh non-constant nodes and the producers
+of the replacement values). The cost is the size of the edit, never of the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from jaxgraph.ir.builder import NodeBuilder
+from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.ledger import Ledger, Reason
+from jaxgraph.ir.symbols import Symbols
+from jaxgraph.ir.types import compose
+from jaxgraph.ir.verify import InvalidGraphError
+
+
+def replace(
+    builder: NodeBuilder,
+    replacements: Mapping[Value, Value],
+    *,
+    rule: str = "edit",
+    matched: Sequence[Node] = (),
+    discard: Sequence[Node] = (),
+) -> list[Node]:
+    """Send each old value's users to the new value, and delete what that leaves unused.
+
+    `builder` made the fresh nodes, and serves one edit. `matched` are the nodes that the rule
+    looked through. `discard` are nodes whose results were never needed: they and what dies behind
+    them go to the ledger as dead. Returns the nodes whose surroundings changed.
+    """
+    _check(builder, replacements)
+    ledger, fresh = builder.graph.ledger, builder.fresh
+    discard = [*discard, *builder.discarded]
+    replaced = _unique(old.producer for old in replacements)
+
+    redirected = [user for old, new in replacements.items() for user in _redirect(old, new, fresh)]
+    died = _delete_unused([*replaced, *fresh], spare=set(discard))
+    dead = _delete_unused(discard)
+    built = [node for node in fresh if node.is_live]
+
+    rebuilt = {like for node, like in fresh.items() if like is not None and node.is_live}
+    bypassed = _bypassed(matched, built, replacements.values())
+    excluded = {*rebuilt, *fresh, *discard, *dead}
+    donors = [
+        node
+        for node in _unique([*reversed(died), *bypassed, *replaced])
+        if node not in excluded and (node in replaced or not node.is_constant)
+    ]
+    results = _unique(new.producer for new in replacements.values())
+    recipients = [
+        node
+        for node in _unique([*(node for node in built if not node.is_constant), *results])
+        if fresh.get(node) is None and node.is_live
+    ]
+
+    gift = Symbols()
+    for donor in donors:
+        gift.merge(donor.symbols)
+    is_no_op = _only_passes_on(donors, replacements.values(), fresh)
+    for recipient in recipients:
+        recipient.symbols.merge(gift, riding=is_no_op)
+
+    if is_no_op or not recipients:
+        _depart(ledger, [node for node in donors if not node.is_live], "removed", rule)
+    elif all(node.is_constant for node in recipients):
+        _depart(ledger, donors, "folded", rule)
+    _depart(ledger, [node for node in died if node.is_constant], "folded", rule)
+    _depart(ledger, dead, "dead", rule)
+    involved = [*donors, *(fresh[node] or node for node in built), *dead]
+    ledger.record(rule, (id for node in involved for id in node.symbols.working))
+
+    orphaned = [producer for node in (*died, *dead) for producer in node.producers]
+    return [node for node in _unique([*built, *redirected, *orphaned]) if node.is_live]
+
+
+def sweep(nodes: Iterable[Node], reason: Reason, cause: str) -> None:
+    """Delete the unused among `nodes`, and what dies behind them. Only for the importer."""
+    for node in _delete_unused(nodes):
+        _depart(node.graph.ledger, [node], reason, cause)
+
+
+def _check(builder: NodeBuilder, replacements: Mapping[Value, Value]) -> None:
+    for old, new in replacements.items():
+        if not isinstance(new, Value) or new.graph is not builder.graph:
+            raise InvalidGraphError(f"the replacement {new!r} is not a value of this graph")
+        if new.producer is not None and not new.producer.is_live:
+            raise InvalidGraphError(f"the replacement {new!r} was deleted earlier")
+        if new is old:
+            raise InvalidGraphError(f"{old!r} cannot replace itself")
+        if new in replacements:
+            raise InvalidGraphError(f"the replacement {new!r} is itself being replaced")
+        if new.type != old.type:
+            raise InvalidGraphError(f"a value of type {new.type} cannot replace one of {old.type}")
+
+
+def _unique(nodes: Iterable[Node | None]) -> list[Node]:
+    return [node for node in dict.fromkeys(nodes) if node is not None]
+
+
+def _redirect(old: Value, new: Value, fresh: Mapping[Node, object]) -> list[Node]:
+    # A fresh node may read the value that it replaces, and must not end up reading itself.
+    moved = [use for use in old.uses if use[0] not in fresh]
+    for user, position in moved:
+        user.inputs[position] = new
+        new.uses[user, position] = old.uses.pop((user, position))
+    new.tensors.update(old.tensors)
+    if new.producer is not None and new.producer in fresh and new.producer.op == "transpose":
+        # The transpose may cancel later. Its operand is the same tensor in another layout.
+        outer = new.producer.attrs["perm"]
+        for name, perm in old.tensors.items():
+            new.producer.inputs[0].tensors[name] = compose(outer, perm) if perm else outer
+    old.tensors.clear()
+    return [user for user, _ in moved]
+
+
+def _delete_unused(nodes: Iterable[Node], spare: set[Node] | None = None) -> list[Node]:
+    deleted, stack = [], list(nodes)
+    while stack:
+        node = stack.pop()
+        if node.is_live and not node.is_used and not (spare and node in spare):
+            node.graph._detach(node)
+            deleted.append(node)
+            stack.extend(node.producers)
+    return deleted
+
+
+def _bypassed(matched: Sequence[Node], built: list[Node], results: Iterable[Value]) -> list[Node]:
+    """The matched nodes that live on for other users, but no longer feed the replacement."""
+    inner = {node: None for node in matched if node.is_live and not node.is_constant}
+    feeding = [value.producer for value in results]
+    feeding += [producer for node in built for producer in node.producers]
+    while feeding:
+        node = feeding.pop()
+        if node in inner:
+            del inner[node]
+            feeding.extend(node.producers)
+    return list(inner)
+
+
+def _only_passes_on(
+    donors: list[Node], results: Iterable[Value], fresh: Mapping[Node, object]
+) -> bool:
+    """Whether the donors did nothing, their result being one of their own operands."""
+    operands = {value for donor in donors for value in donor.inputs}
+    return all(value in operands and value.producer not in fresh for value in results)
+
+
+def _depart(ledger: Ledger, nodes: Iterable[Node], reason: Reason, cause: str) -> None:
+    for node in nodes:
+        ledger.depart(node.symbols.working, reason, cause)
+        for inner in (inner for body in node.bodies for inner in body.walk()):
+            ledger.depart(inner.symbols.working, reason, cause)

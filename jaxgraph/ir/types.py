@@ -1,0 +1,73 @@
+"""Tensor types. Every shape in the IR is concrete."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Permutation = tuple[int, ...]
+
+_ABBREVIATIONS = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+# By name, because NumPy's type hierarchy does not know bfloat16, float8 or int4.
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in dtype.name
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return "int" in dtype.name
+
+
+@dataclass(frozen=True, slots=True, init=False, repr=False)
+class TensorType:
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def __init__(self, dtype: DTypeLike, shape: Iterable[int]) -> None:
+        object.__setattr__(self, "dtype", np.dtype(dtype))
+        object.__setattr__(self, "shape", tuple(map(int, shape)))
+
+    @classmethod
+    def of(cls, array: Any) -> TensorType:
+        return cls(array.dtype, array.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.dtype)
+
+    @property
+    def is_integer(self) -> bool:
+        return is_integer(self.dtype)
+
+    def __repr__(self) -> str:
+        name = self.dtype.name
+        for long, short in _ABBREVIATIONS.items():
+            name = name.replace(long, short)
+        return f"{name}[{','.join(map(str, self.shape))}]"
+
+
+def compose(first: Sequence[int], second: Sequence[int]) -> Permutation:
+    """The one transpose that does `first` and then `second`."""
+    return tuple(first[axis] for axis in second)
+
+
+def invert(perm: Sequence[int]) -> Permutation:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
