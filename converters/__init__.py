@@ -1,0 +1,1 @@
+"""ONNX in: files to source graphs, and source graphs to IR. Private."""

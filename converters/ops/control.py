@@ -1,0 +1,202 @@
+"""If, Loop and Scan as `lax` control flow. What `lax` cannot express is handed back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxgraph.converters.bodies import BodyImporter
+from jaxgraph.converters.context import Context, Inline, Item, NeedsHost
+from jaxgraph.converters.parse import alias
+from jaxgraph.converters.registry import converts
+from jaxgraph.converters.source import Declared, SourceGraph, walk
+from jaxgraph.errors import Error
+from jaxgraph.ir.graph import Value
+from jaxgraph.ir.types import TensorType
+
+Values = tuple[Value, ...]
+Ints = Sequence[int] | None
+
+_COUNTER = TensorType(np.int64, ())
+
+
+@converts("If")
+def if_(
+    c: Context, condition: Value, *, then_branch: SourceGraph, else_branch: SourceGraph
+) -> Values | Inline:
+    branches = then_branch, else_branch
+    counts = {len(c.source.outputs), *(len(branch.outputs) for branch in branches)}
+    c.require(len(counts) == 1, "it and its branches differ in their number of outputs")
+    c.require(condition.type.size == 1, f"its condition is {condition.type}, not one element")
+    if c.known(condition) is None and (results := _as_cond(c, condition, branches)) is not None:
+        return results
+    taken, other = branches if c.scalar(condition) else branches[::-1]
+    for node in walk(other.nodes):
+        c.importer.account_for(node)
+        c.graph.ledger.depart([node.id], "dead", "import")
+    pairs = zip(taken.outputs, c.source.outputs, strict=True)
+    return Inline([*taken.nodes, *(alias(c.source, *pair) for pair in pairs)], taken.constants)
+
+
+def _as_cond(c: Context, condition: Value, branches: Sequence[SourceGraph]) -> Values | None:
+    importers = [BodyImporter(c, branch) for branch in branches]
+    try:
+        results = [importer.call([]) for importer in importers]
+    except (NeedsHost, Error):  # a branch may be invalid for these shapes, and never be taken
+        return None
+    types, other_types = ([value.type for value in values] for values in results)
+    if types != other_types:
+        return None
+    captures = list({**importers[0].captured, **importers[1].captured})
+    bodies = [each.close(values, captures) for each, values in zip(importers, results, strict=True)]
+    inputs = [c.reshaped(condition, ()), *captures]
+    return c.node("if", inputs, {"captures": len(captures)}, types, bodies=bodies).outputs
+
+
+@converts("Loop", structural=True)
+def loop(
+    c: Context,
+    limit: Value | None = None,
+    condition: Value | None = None,
+    *carried: Item,
+    body: SourceGraph,
+) -> Values:
+    c.require(len(body.inputs) >= 2 + len(carried), "its body has too few inputs")
+    c.require(len(body.outputs) > len(carried), "its body has too few outputs")
+    state = [item for item in carried if isinstance(item, Value)]
+    if len(state) < len(carried) or len(body.inputs) > 2 + len(carried) + len(body.constants):
+        raise NeedsHost("it carries something other than tensors")
+
+    importer = BodyImporter(c, body)
+    counter, running = (counter_shape(declared) for declared in list(body.inputs.values())[:2])
+    iteration = importer.glue.reshaped(importer.graph.add_input(_COUNTER), counter)
+    inputs = [importer.graph.add_input(value.type) for value in state]
+    # The body only runs while the condition holds.
+    again, *results = _step(importer, [iteration, importer.glue.full(running, True, bool)], inputs)
+    never_stops_early = _is_true(importer.glue, again)
+    has_rows = len(results) > len(state)
+    _require_steady(state, results)
+
+    is_counted = limit is not None and c.known(limit) is not None and _is_true(c, condition)
+    if limit is not None and never_stops_early and (has_rows or is_counted):
+        starts = condition is None or c.scalar(condition)
+        return _scan_node(c, importer, state, [], results, max(c.scalar(limit), 0) if starts else 0)
+    if has_rows:
+        raise NeedsHost("the length of its scan outputs depends on data")
+    bound = c.literal(np.iinfo(np.int64).max) if limit is None else c.reshaped(limit, ())
+    start = c.literal(True) if condition is None else c.reshaped(condition, ())
+    captures = list(importer.captured)
+    graph = importer.close([importer.glue.reshaped(again, ()), *results], captures)
+    operands, types = [bound, start, *state, *captures], [value.type for value in state]
+    return c.node("while", operands, {"captures": len(captures)}, types, bodies=[graph]).outputs
+
+
+def counter_shape(declared: Declared) -> tuple[int, ...]:
+    """A body may take its iteration number and its condition as scalars or as vectors of one."""
+    return (1,) * len(declared.shape or ())
+
+
+def _is_true(c: Context, condition: Value | None) -> bool:
+    return condition is None or bool(np.all(c.known(condition)))
+
+
+def _step(importer: BodyImporter, leading: list[Value], inputs: list[Value]) -> list[Value]:
+    try:
+        return importer.call([*leading, *inputs])
+    except Error as error:  # the host raises it too, but only if the body ever runs
+        raise NeedsHost(f"its body does not fit the first iteration's shapes: {error}") from None
+
+
+def _require_steady(state: Sequence[Value], results: Sequence[Value]) -> None:
+    for before, after in zip(state, results, strict=False):
+        if before.type != after.type:
+            raise NeedsHost(f"its state changes from {before.type} to {after.type}")
+
+
+def _scan_node(
+    c: Context,
+    importer: BodyImporter,
+    state: Sequence[Value],
+    scanned: Sequence[Value],
+    results: list[Value],
+    length: int,
+) -> Values:
+    captures = list(importer.captured)
+    types = [value.type for value in state]
+    types += [TensorType(row.dtype, (length, *row.shape)) for row in results[len(state) :]]
+    attrs = {"length": length, "carried": len(state), "captures": len(captures)}
+    body = importer.close(results, captures)
+    return c.node("scan", [*state, *scanned, *captures], attrs, types, bodies=[body]).outputs
+
+
+@converts("Scan")
+def scan(
+    c: Context,
+    *inputs: Value,
+    body: SourceGraph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = None,
+    scan_input_directions: Ints = None,
+    scan_output_axes: Ints = None,
+    scan_output_directions: Ints = None,
+    directions: Ints = None,
+) -> Values:
+    c.require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is out of range")
+    if c.opset < 9:
+        return _batched_scan(c, inputs, body, num_scan_inputs, directions)
+    state, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
+    for i, axis in enumerate(scan_input_axes or ()):
+        scanned[i] = _move_axis(c, scanned[i], c.axis(axis, scanned[i].rank), 0)
+    results = _scan_rows(c, state, _reverse(c, scanned, scan_input_directions), body)
+    stacked = _reverse(c, results[len(state) :], scan_output_directions)
+    for i, axis in enumerate(scan_output_axes or ()):
+        stacked[i] = _move_axis(c, stacked[i], 0, c.axis(axis, stacked[i].rank))
+    return (*results[: len(state)], *stacked)
+
+
+def _scan_rows(
+    c: Context, state: Sequence[Value], scanned: Sequence[Value], body: SourceGraph
+) -> Values:
+    lengths = {value.shape[0] for value in scanned}
+    c.require(len(lengths) == 1, f"its scan inputs differ in length: {sorted(lengths)}")
+    importer = BodyImporter(c, body)
+    importer.graph.add_input(_COUNTER)
+    types = [*(v.type for v in state), *(TensorType(v.dtype, v.shape[1:]) for v in scanned)]
+    results = importer.call([importer.graph.add_input(type) for type in types])
+    _require_steady(state, results)
+    return _scan_node(c, importer, state, scanned, results, lengths.pop())
+
+
+def _batched_scan(
+    c: Context, inputs: Sequence[Value], body: SourceGraph, count: int, directions: Ints
+) -> Values:
+    """Opset 8: everything has a batch axis in front, and each row may have its own length."""
+    lengths, *tensors = inputs
+    batch, longest = tensors[-1].shape[:2]
+    by_row = []
+    for row, length in enumerate([longest] * batch if lengths is None else c.ints(lengths)):
+        items = [c.gather(tensor, np.int64(row), axis=0) for tensor in tensors]
+        scanned = [c.gather(item, np.arange(length), axis=0) for item in items[-count:]]
+        results = list(_scan_rows(c, items[:-count], _reverse(c, scanned, directions), body))
+        for i in range(len(items) - count, len(results)):
+            padding = c.full((longest - length, *results[i].shape[1:]), 0, results[i].dtype)
+            results[i] = c.concat(results[i], padding, axis=0)
+        by_row.append([c.reshape(result, shape=(1, *result.shape)) for result in results])
+    return tuple(c.concat(*rows, axis=0) for rows in zip(*by_row, strict=True))
+
+
+def _reverse(c: Context, values: Sequence[Value], directions: Ints) -> list[Value]:
+    pairs = zip(values, directions or [0] * len(values), strict=True)
+    return [c.flip(value, axes=[0]) if backwards else value for value, backwards in pairs]
+
+
+def _move_axis(c: Context, x: Value, source: int, destination: int) -> Value:
+    perm = [axis for axis in range(x.rank) if axis != source]
+    perm.insert(destination, source)
+    return x if source == destination else c.transpose(x, perm=perm)
+
+
+@converts("SequenceMap", structural=True)
+def sequence_map(c: Context, *inputs: Item, body: SourceGraph) -> Values:
+    raise NeedsHost("the elements of a sequence may each have their own shape")

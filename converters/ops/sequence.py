@@ -1,0 +1,115 @@
+"""Sequences and optionals. During import they are Python lists and None, so they cost nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxgraph.converters.context import Context, Item, NeedsHost
+from jaxgraph.converters.importer import is_on_host
+from jaxgraph.converters.registry import converts
+from jaxgraph.errors import Error
+from jaxgraph.ir.graph import Value
+
+
+def _in_xla(*items: Item) -> None:
+    if any(map(is_on_host, items)):
+        raise NeedsHost("it reads strings or a map")
+
+
+def _elements(sequence: Item) -> list[Value]:
+    _in_xla(sequence)
+    if not isinstance(sequence, list):
+        raise Error("its input is not a sequence")
+    return list(sequence)
+
+
+def _position(c: Context, position: Value, length: int, last: int) -> int:
+    index = c.scalar(position)
+    c.require(-length <= index <= last, f"the position {index} is outside a sequence of {length}")
+    return index
+
+
+@converts("SequenceEmpty")
+def sequence_empty(c: Context, *, dtype: int = 1) -> list[Value]:
+    return []
+
+
+@converts("SequenceConstruct")
+def sequence_construct(c: Context, *tensors: Value) -> list[Value]:
+    return list(tensors)
+
+
+@converts("SequenceLength", structural=True)
+def sequence_length(c: Context, sequence: Item) -> Value:
+    return c.literal(len(_elements(sequence)), "int64")
+
+
+@converts("SequenceAt", structural=True)
+def sequence_at(c: Context, sequence: Item, position: Value) -> Value:
+    elements = _elements(sequence)
+    return elements[_position(c, position, len(elements), len(elements) - 1)]
+
+
+@converts("SequenceInsert", structural=True)
+def sequence_insert(
+    c: Context, sequence: Item, tensor: Value, position: Value | None = None
+) -> list[Value]:
+    _in_xla(tensor)
+    elements = _elements(sequence)
+    length = len(elements)
+    elements.insert(length if position is None else _position(c, position, length, length), tensor)
+    return elements
+
+
+@converts("SequenceErase", structural=True)
+def sequence_erase(c: Context, sequence: Item, position: Value | None = None) -> list[Value]:
+    elements = _elements(sequence)
+    length = len(elements)
+    del elements[-1 if position is None else _position(c, position, length, length - 1)]
+    return elements
+
+
+@converts("ConcatFromSequence", structural=True)
+def concat_from_sequence(c: Context, sequence: Item, *, axis: int, new_axis: int) -> Value:
+    elements = _elements(sequence)
+    c.require(bool(elements), "the sequence is empty")
+    axis = c.axis(axis, elements[0].rank + new_axis)
+    if new_axis:
+        elements = [c.reshape(x, shape=(*x.shape[:axis], 1, *x.shape[axis:])) for x in elements]
+    return c.concat(*elements, axis=axis)
+
+
+@converts("SplitToSequence")
+def split_to_sequence(
+    c: Context, x: Value, split: Value | None = None, *, axis: int, keepdims: int
+) -> list[Value]:
+    axis = c.axis(axis, x.rank)
+    extent = x.shape[axis]
+    if split is not None and split.rank:
+        sizes = c.ints(split)
+    else:
+        chunk = 1 if split is None else c.scalar(split)
+        sizes = [min(chunk, extent - start) for start in range(0, extent, chunk)]
+    c.require(sum(sizes) == extent and min(sizes, default=0) >= 0, f"{sizes} do not make {extent}")
+    parts = c.split(x, axis=axis, sizes=sizes) if len(sizes) > 1 else [x] * len(sizes)
+    if split is None and not keepdims:
+        return [c.reshape(part, shape=x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]
+    return list(parts)
+
+
+@converts("Optional", structural=True)
+def optional(c: Context, content: Item = None, *, type: Any = None) -> Item:
+    _in_xla(content)
+    return content
+
+
+@converts("OptionalHasElement", structural=True)
+def optional_has_element(c: Context, optional: Item = None) -> Value:
+    return c.literal(optional is not None)
+
+
+@converts("OptionalGetElement", structural=True)
+def optional_get_element(c: Context, optional: Item) -> Item:
+    _in_xla(optional)
+    c.require(optional is not None, "the optional is empty")
+    return optional

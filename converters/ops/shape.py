@@ -1,0 +1,118 @@
+"""Ops that move elements without reading them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxgraph.converters.context import Context, Item, NeedsHost
+from jaxgraph.converters.importer import is_on_host
+from jaxgraph.converters.registry import converts
+from jaxgraph.ir.graph import Value
+
+Ints = Value | Sequence[int]  # an input in later opsets, an attribute in earlier ones
+
+
+@converts("Identity", structural=True)
+def identity(c: Context, x: Item) -> Item:
+    if is_on_host(x):
+        raise NeedsHost("it reads strings or a map")
+    return x
+
+
+@converts("Reshape")
+def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
+    target = c.ints(shape)
+    dims = [x.shape[i] if dim == 0 and not allowzero else dim for i, dim in enumerate(target)]
+    if dims.count(-1) == 1 and (others := -math.prod(dims)):
+        dims[dims.index(-1)] = x.type.size // others
+    fits = min(dims, default=0) >= 0 and math.prod(dims) == x.type.size
+    c.require(fits, f"cannot reshape {x.type} to {target}")
+    return c.reshape(x, shape=dims)
+
+
+@converts("Flatten")
+def flatten(c: Context, x: Value, *, axis: int) -> Value:
+    c.require(-x.rank <= axis <= x.rank, f"the axis {axis} is out of range for rank {x.rank}")
+    return c.reshape(x, shape=(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(c: Context, x: Value, axes: Ints | None = None) -> Value:
+    chosen = {c.axis(axis, x.rank) for axis in c.ints([] if axes is None else axes)}
+    chosen = chosen or {axis for axis, dim in enumerate(x.shape) if dim == 1}
+    c.require(all(x.shape[axis] == 1 for axis in chosen), f"cannot squeeze {chosen} of {x.type}")
+    return c.reshape(x, shape=[dim for axis, dim in enumerate(x.shape) if axis not in chosen])
+
+
+@converts("Unsqueeze")
+def unsqueeze(c: Context, x: Value, axes: Ints) -> Value:
+    dims, added = list(x.shape), c.ints(axes)
+    for axis in sorted(c.axes(added, x.rank + len(added))):
+        dims.insert(axis, 1)
+    return c.reshape(x, shape=dims)
+
+
+@converts("Transpose")
+def transpose(c: Context, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return c.transpose(x, perm=range(x.rank)[::-1] if perm is None else c.axes(perm, x.rank))
+
+
+@converts("Expand")
+def expand(c: Context, x: Value, shape: Value) -> Value:
+    return c.broadcast(x, shape=np.broadcast_shapes(x.shape, tuple(c.ints(shape))))
+
+
+@converts("Concat")
+def concat(c: Context, first: Value, *rest: Value, axis: int = 1) -> Value:
+    axis = c.axis(axis, first.rank)
+    return c.concat(first, *rest, axis=axis)
+
+
+@converts("Split")
+def split(
+    c: Context,
+    x: Value,
+    split: Ints | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> Value | tuple[Value, ...]:
+    axis, count = c.axis(axis, x.rank), len(c.source.outputs)
+    extent = x.shape[axis]
+    sizes = [] if split is None else c.ints(split)
+    if not sizes:
+        c.require(num_outputs in (None, count), f"num_outputs is {num_outputs}, not {count}")
+        chunk = -(-extent // count) if c.opset >= 18 else extent // count
+        sizes = [min(chunk, max(extent - i * chunk, 0)) for i in range(count)]
+    fits = len(sizes) == count and sum(sizes) == extent and min(sizes) >= 0
+    c.require(fits, f"cannot split an extent of {extent} into {count} outputs of sizes {sizes}")
+    return c.split(x, axis=axis, sizes=sizes)
+
+
+@converts("Slice")
+def slice_(
+    c: Context,
+    x: Value,
+    starts: Ints,
+    ends: Ints,
+    axes: Ints | None = None,
+    steps: Value | None = None,
+) -> Value:
+    firsts, lasts = c.ints(starts), c.ints(ends)
+    chosen = c.axes(range(len(firsts)) if axes is None else axes, x.rank)
+    strides = [1] * len(firsts) if steps is None else c.ints(steps)
+    c.require(0 not in strides, "a step is zero")
+    ranges, flipped = [(0, dim, 1) for dim in x.shape], []
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        # Unlike Python, ONNX clamps a start before the beginning to 0 when stepping backwards.
+        picked = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        if step < 0 and len(picked) > 1:
+            picked = picked[::-1]
+            flipped.append(axis)
+        stride = picked.step if len(picked) > 1 else 1
+        ranges[axis] = (picked[0], picked[-1] + 1, stride) if picked else (0, 0, 1)
+    y = c.slice(x, ranges=ranges)
+    return c.flip(y, axes=sorted(flipped)) if flipped else y

@@ -1,0 +1,93 @@
+"""A loaded model: sorted, with unique ids and tensor names, and with local functions inlined.
+
+It is immutable, and is imported into IR once for each input signature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from jaxgraph.ir.constants import Constant
+
+Dim = int | str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    """The type that the model declares for an input or output. None stands for "not said"."""
+
+    kind: str = "tensor"  # or "sequence", "optional", "map"
+    dtype: np.dtype | None = None
+    shape: tuple[Dim, ...] | None = None
+    element: Declared | None = None
+
+    def __str__(self) -> str:
+        if self.kind != "tensor":
+            return f"{self.kind} of {self.element}"
+        dims = ["..."] if self.shape is None else ["?" if d is None else d for d in self.shape]
+        dtype = "string" if self.dtype == np.object_ else self.dtype or "tensor"
+        return f"{dtype}[{', '.join(map(str, dims))}]"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SourceNode:
+    """An absent optional input or output has the empty name."""
+
+    id: str
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    opsets: Mapping[str, int]
+    domain: str = ""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    raw_attrs: tuple[onnx.AttributeProto, ...] = ()  # all but the subgraphs
+    captures: tuple[str, ...] = ()  # what its subgraphs read from outside
+    parent: str | None = None  # the call or control-flow node that it lies in
+
+    @property
+    def opset(self) -> int:
+        return self.opsets[self.domain]
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (*filter(None, self.inputs), *self.captures)
+
+    @property
+    def subgraphs(self) -> list[SourceGraph]:
+        return [value for value in self.attrs.values() if isinstance(value, SourceGraph)]
+
+    def to_proto(self) -> onnx.NodeProto:
+        proto = onnx.helper.make_node(self.op_type, self.inputs, self.outputs, domain=self.domain)
+        proto.attribute.extend(self.raw_attrs)
+        return proto
+
+    def __str__(self) -> str:
+        return f"node {self.id!r} ({self.op_type}, {self.domain or 'ai.onnx'} opset {self.opset})"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SourceGraph:
+    inputs: Mapping[str, Declared]
+    outputs: tuple[str, ...]
+    output_types: tuple[Declared, ...]
+    nodes: tuple[SourceNode, ...]
+    constants: Mapping[str, Constant | np.ndarray]  # an array holds strings
+    captures: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SourceModel:
+    graph: SourceGraph
+    calls: Mapping[str, SourceNode]  # the calls of local functions, which the graph has inlined
+
+
+def walk(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:
+    for node in nodes:
+        yield node
+        for subgraph in node.subgraphs:
+            yield from walk(subgraph.nodes)

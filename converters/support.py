@@ -1,0 +1,98 @@
+"""Decides how each ONNX node is run, before any shape is known."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from jaxgraph.converters import host
+from jaxgraph.converters.context import NeedsHost
+from jaxgraph.converters.functions import expand_schema_function, has_function_body
+from jaxgraph.converters.registry import CONVERTERS, Converter, find_schema
+from jaxgraph.converters.source import SourceNode, walk
+from jaxgraph.errors import Error
+from jaxgraph.ops.custom import BoundFunction
+
+if TYPE_CHECKING:
+    from jaxgraph.converters.context import Context
+    from jaxgraph.ir.graph import Value
+
+
+class Dialect:
+    """The ops that one model may use: ours, and the user's own by (domain, op type)."""
+
+    def __init__(self, custom_ops: Mapping[tuple[str, str], Callable[..., Any]]) -> None:
+        import jaxgraph.converters.ops  # noqa: F401  (registers the converters, which import this)
+
+        self._converters = CONVERTERS | {
+            key: Converter(functools.partial(_call_custom, function))
+            for key, function in custom_ops.items()
+        }
+
+    def converter(self, node: SourceNode) -> Converter:
+        """A converter of the op's own, else its schema's function body, else the host."""
+        if converter := self._converters.get((node.domain, node.op_type)):
+            return converter
+        if has_function_body(node):
+            return _FUNCTION_BODY
+        if host.can_evaluate(node):
+            return _HOST
+        raise Error("the op is not supported")
+
+    def needs_host(self, node: SourceNode) -> bool:
+        return self.converter(node) is _HOST
+
+    def complaint(self, node: SourceNode) -> str | None:
+        """Why the node cannot run at all, if it cannot."""
+        newest = onnx.defs.C.schema_version_map().get(node.domain, (0, node.opset))[1]
+        if node.opset > newest:
+            return f"the installed onnx {onnx.__version__} knows opsets only up to {newest}"
+        try:
+            _check_attribute_types(node)
+            self.converter(node).check(node)
+        except Error as error:
+            return str(error)
+        return None
+
+    def require_support(self, nodes: Iterable[SourceNode]) -> None:
+        """Raises one error that lists everything that cannot run."""
+        ids = defaultdict(list)
+        for node in walk(nodes):
+            if complaint := self.complaint(node):
+                ids[node.op_type, node.domain or "ai.onnx", node.opset, complaint].append(node.id)
+        lines = [
+            f"  {op_type} ({domain} opset {opset}) at {_some(names)}: {complaint}"
+            for (op_type, domain, opset, complaint), names in ids.items()
+        ]
+        if lines:
+            raise Error("\n".join(["the model has nodes that cannot run:", *lines]))
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(map(repr, ids[:5])) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
+
+
+def _check_attribute_types(node: SourceNode) -> None:
+    schema = find_schema(node.domain, node.op_type, node.opset)
+    expected: Any = schema.attributes if schema and node.raw_attrs else {}
+    for attribute in node.raw_attrs:
+        if attribute.name in expected and attribute.type != expected[attribute.name].type.value:
+            wanted = expected[attribute.name].type.name
+            raise Error(f"the attribute {attribute.name!r} must be of type {wanted}")
+
+
+def _call_custom(function: Callable[..., Any], c: Context, /, *inputs: Value, **attrs: Any) -> Any:
+    bound = BoundFunction(function, attrs, tuple(value is not None for value in inputs))
+    return c.custom(*(value for value in inputs if value is not None), function=bound)
+
+
+def _leave_to_host(c: Context, /, *inputs: Any, **attrs: Any) -> None:
+    raise NeedsHost("the op has no lowering to XLA")
+
+
+_FUNCTION_BODY = Converter(expand_schema_function, structural=True)
+_HOST = Converter(_leave_to_host, structural=True)

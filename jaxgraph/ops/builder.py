@@ -1,0 +1,69 @@
+"""The builder that importers, rules and users write graphs with."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgraph.errors import did_you_mean
+from jaxgraph.ir.builder import NodeBuilder
+from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.verify import InvalidGraphError
+from jaxgraph.ops.registry import OPS, result_types
+
+Operand = Value | np.ndarray | np.generic | float | None
+
+
+class Builder(NodeBuilder):
+    """Has a method for each op: `b.add(x, 1)`, `b.transpose(x, perm=(1, 0), like=old)`.
+
+    A Python number becomes a literal of the other operands' type, and an array one of its own.
+    Trailing operands may be None. An op with several results returns a tuple.
+    """
+
+    def emit(self, op: str, *operands: Operand, like: Node | None = None, **attrs: Any) -> Any:
+        if op not in OPS:
+            raise InvalidGraphError(f"there is no op {op!r}.{did_you_mean(op, OPS)}")
+        inputs = self._values(operands)
+        attrs = {name: _hashable(value) for name, value in attrs.items()}
+        try:
+            types = result_types(op, attrs, [value.type for value in inputs])
+        except (TypeError, ValueError, IndexError, ZeroDivisionError, NotImplementedError) as error:
+            given = ", ".join(str(value.type) for value in inputs)
+            raise InvalidGraphError(f"{op}({given}): {error}") from error
+        outputs = self.node(op, inputs, attrs, types, like=like).outputs
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(self.emit, name.rstrip("_"))
+
+    def _values(self, operands: tuple[Operand, ...]) -> list[Value]:
+        given = list(operands)
+        while given and given[-1] is None:
+            given.pop()
+        # The last one, so that `where(mask, x, 0)` takes the type of x.
+        dtype = next((each.dtype for each in reversed(given) if isinstance(each, Value)), None)
+        values = []
+        for operand in given:
+            if operand is None:
+                raise InvalidGraphError("only trailing operands may be left out")
+            if not isinstance(operand, Value):
+                operand = self.literal(operand, getattr(operand, "dtype", dtype))
+            values.append(operand)
+        return values
+
+
+def _hashable(value: Any) -> Any:
+    """An attribute in its one canonical form, which makes equal nodes compare equal."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return tuple(map(_hashable, value))
+    if isinstance(value, type):
+        return np.dtype(value)
+    return value

@@ -1,0 +1,56 @@
+"""Control flow. The last `captures` operands are values from outside that the bodies read.
+
+A body arrives as a function from its inputs to a tuple of its outputs. It is told the iteration,
+so that random ops in it draw afresh.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgraph.ops.registry import Array, op
+
+Bodies = Sequence[Callable[..., tuple[Array, ...]]]
+
+
+@op()
+def if_(condition: Array, *captured: Array, captures: int, bodies: Bodies) -> tuple[Array, ...]:
+    return tuple(lax.cond(condition, *bodies, *captured))
+
+
+@op()
+def while_(
+    limit: Array, condition: Array, *operands: Array, captures: int, bodies: Bodies
+) -> tuple[Array, ...]:
+    """The body maps (iteration, *state, *captured) to (condition, *state)."""
+    state, captured = _split(operands, len(operands) - captures)
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        iteration, _, *state = carry
+        return (iteration + 1, *bodies[0](iteration, *state, *captured, iteration=iteration))
+
+    start = (jnp.zeros_like(limit), condition, *state)
+    return lax.while_loop(lambda carry: (carry[0] < limit) & carry[1], step, start)[2:]
+
+
+@op()
+def scan(
+    *operands: Array, length: int, carried: int, captures: int, bodies: Bodies
+) -> tuple[Array, ...]:
+    """The body maps (iteration, *state, *rows, *captured) to (*state, *rows to stack)."""
+    state, rest = _split(operands, carried)
+    scanned, captured = _split(rest, len(rest) - captures)
+
+    def step(state: tuple[Array, ...], item: tuple[Array, ...]) -> tuple[Array, Array]:
+        iteration, *rows = item
+        return _split(bodies[0](iteration, *state, *rows, *captured, iteration=iteration), carried)
+
+    state, stacked = lax.scan(step, state, (jnp.arange(length), *scanned))
+    return (*state, *stacked)
+
+
+def _split(values: tuple[Array, ...], count: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    return values[:count], values[count:]

@@ -1,0 +1,125 @@
+"""Arithmetic, comparisons and casts. Operands broadcast as in NumPy, and never promote."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgraph.ir.types import is_float, is_integer
+from jaxgraph.ops.registry import Array, Namespace, OpDefinition, define, op, portable_op
+
+# op -> the function that NumPy and jax.numpy both have under that name
+_UNARY = {
+    "abs": "abs",
+    "acos": "arccos",
+    "acosh": "arccosh",
+    "asin": "arcsin",
+    "asinh": "arcsinh",
+    "atan": "arctan",
+    "atanh": "arctanh",
+    "ceil": "ceil",
+    "cos": "cos",
+    "cosh": "cosh",
+    "exp": "exp",
+    "expm1": "expm1",
+    "floor": "floor",
+    "is_nan": "isnan",
+    "log": "log",
+    "log1p": "log1p",
+    "neg": "negative",
+    "not": "invert",
+    "reciprocal": "reciprocal",
+    "round": "rint",
+    "sign": "sign",
+    "sin": "sin",
+    "sinh": "sinh",
+    "sqrt": "sqrt",
+    "tan": "tan",
+    "tanh": "tanh",
+}
+_COMMUTATIVE = {
+    "add": "add",
+    "and": "bitwise_and",
+    "equal": "equal",
+    "max": "maximum",
+    "min": "minimum",
+    "mul": "multiply",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+}
+_ORDERED = {
+    "fmod": "fmod",  # the sign of the dividend
+    "greater": "greater",
+    "greater_equal": "greater_equal",
+    "less": "less",
+    "less_equal": "less_equal",
+    "mod": "mod",  # the sign of the divisor
+    "sub": "subtract",
+}
+
+
+def require_one_type(*arrays: Array) -> None:
+    if len({array.dtype for array in arrays}) > 1:
+        raise TypeError("the operands must have the same element type")
+
+
+def widen(x: Array) -> Array:
+    """At least float32, for sums and transcendental functions of a narrower float."""
+    return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
+def _without_promotion(function: Callable[..., Array], *arrays: Array) -> Array:
+    require_one_type(*arrays)
+    return function(*arrays)
+
+
+for _name, _function in (_UNARY | _COMMUTATIVE | _ORDERED).items():
+    _lower = functools.partial(_without_promotion, getattr(jnp, _function))
+    _commutes = _name in _COMMUTATIVE
+    define(_name, OpDefinition(_lower, getattr(np, _function), True, commutative=_commutes))
+
+
+@portable_op(elementwise=True)
+def div(xp: Namespace, a: Array, b: Array) -> Array:
+    """Integers round toward zero."""
+    require_one_type(a, b)
+    if not is_integer(a.dtype):
+        return a / b
+    return (a - np.fmod(a, b)) // b if xp is np else lax.div(*jnp.broadcast_arrays(a, b))
+
+
+@portable_op(elementwise=True)
+def pow_(xp: Namespace, base: Array, exponent: Array) -> Array:
+    """The result has the base's type, whatever the exponent's."""
+    if is_integer(base.dtype) and is_integer(exponent.dtype):
+        # Of a negative power only those of 1 and -1 survive truncation.
+        power = _integer_power(xp, base, xp.abs(exponent).astype(np.uint64))
+        return xp.where((exponent < 0) & (xp.abs(base) != 1), xp.zeros_like(power), power)
+    wide = np.float64 if is_integer(base.dtype) else widen(base).dtype
+    return xp.power(base.astype(wide), exponent.astype(wide)).astype(base.dtype)
+
+
+def _integer_power(xp: Namespace, base: Array, exponent: Array) -> Array:
+    # Any base but 0, 1 and -1 overflows by the 64th power, so past it only the parity matters.
+    exponent = xp.where(exponent > 63, 62 + exponent % 2, exponent)
+    return xp.power(base, exponent.astype(base.dtype))
+
+
+@portable_op(elementwise=True)
+def where(xp: Namespace, condition: Array, a: Array, b: Array) -> Array:
+    require_one_type(a, b)
+    return xp.where(condition, a, b)
+
+
+@portable_op(elementwise=True)
+def cast(xp: Namespace, x: Array, *, to: np.dtype) -> Array:
+    return x.astype(to)
+
+
+@op(elementwise=True)
+def erf(x: Array) -> Array:
+    return lax.erf(x if is_float(x.dtype) else x.astype(np.float32)).astype(x.dtype)

@@ -1,0 +1,106 @@
+"""An op is defined once, as a function of arrays: its operands by position, attributes by keyword.
+
+Its result types come from tracing that function. A *portable* op takes the array namespace as its
+first argument, so the same lines lower through `jax.numpy` and fold constants through NumPy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgraph.ir.graph import Node
+from jaxgraph.ir.types import TensorType
+
+Array = Any  # NumPy's or JAX's
+Namespace = Any  # `numpy` or `jax.numpy`
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class OpDefinition:
+    lower: Callable[..., Any]
+    fold: Callable[..., Any] | None = None
+    elementwise: bool = False  # operands broadcast, and no element depends on its position
+    commutative: bool = False
+    random: bool = False  # takes `key=`, and has the attributes `stream` and `seeded`
+
+
+OPS: dict[str, OpDefinition] = {}
+
+
+def define(name: str, definition: OpDefinition) -> None:
+    if OPS.setdefault(name, definition) is not definition:
+        raise ValueError(f"the op {name} is defined twice")
+
+
+def op(**traits: bool) -> Callable[[_Function], _Function]:
+    """Define an op named after the function, less a trailing underscore."""
+
+    def register(function: _Function) -> _Function:
+        define(function.__name__.rstrip("_"), OpDefinition(function, None, **traits))
+        return function
+
+    return register
+
+
+def portable_op(**traits: bool) -> Callable[[_Function], _Function]:
+    """Like `op`, for a function whose first argument is the array namespace."""
+
+    def register(function: _Function) -> _Function:
+        lower, fold = functools.partial(function, jnp), functools.partial(function, np)
+        define(function.__name__.rstrip("_"), OpDefinition(lower, fold, **traits))
+        return function
+
+    return register
+
+
+@contextlib.contextmanager
+def onnx_semantics() -> Iterator[None]:
+    """JAX as the ops need it, whatever the user has configured, and for this thread only."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def is_random(node: Node) -> bool:
+    inner = (inner for body in node.bodies for inner in body.walk())
+    return any(each.op in OPS and OPS[each.op].random for each in (node, *inner))
+
+
+def result_types(
+    name: str, attrs: Mapping[str, Any], operands: Sequence[TensorType]
+) -> tuple[TensorType, ...]:
+    return _result_types(name, tuple(attrs.items()), tuple(operands))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _result_types(
+    name: str, attrs: tuple[tuple[str, Any], ...], operands: tuple[TensorType, ...]
+) -> tuple[TensorType, ...]:
+    definition, keywords = OPS[name], dict(attrs)
+
+    def call(*arrays: Array) -> Any:
+        if definition.random:
+            del keywords["stream"], keywords["seeded"]
+            keywords["key"] = jax.random.key(0)
+        return definition.lower(*arrays, **keywords)
+
+    with onnx_semantics():
+        results = jax.eval_shape(call, *(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in operands))
+    return tuple(map(TensorType.of, as_tuple(results)))
