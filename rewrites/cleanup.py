@@ -1,0 +1,59 @@
+"""Rules that apply to any op: dead code, common subexpressions, constant folding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxgraph.ir.constants import Literal, weight_name
+from jaxgraph.ir.graph import Node
+from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.folding import evaluate, recipes_for
+from jaxgraph.ops.registry import OPS
+from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.rules import Declined, Outcome, rule
+
+# A folded constant has at most this many elements, or as many as its operands have together.
+FOLDING_CAP = 4096
+
+
+@rule(Op(None))
+def dead_code(b: Builder, root: Node) -> Outcome:
+    """Delete a node whose results nothing uses."""
+    if root.is_used:
+        return None
+    b.discard(root)
+    return {}
+
+
+@rule(Op(None))
+def common_subexpression(b: Builder, root: Node, memo: dict[Any, Node]) -> Outcome:
+    """Compute once what two nodes compute alike. Random ops are independent draws."""
+    if root.is_constant or root.bodies or OPS[root.op].random:
+        return None
+    key = _computation(root)
+    twin = memo.setdefault(key, root)
+    if twin is not root and twin.is_live and _computation(twin) == key:
+        return twin.outputs
+    memo[key] = root
+    return None
+
+
+def _computation(node: Node) -> Any:
+    # Constants compare by content, so they never need merging, and symbols never pile up on them.
+    operands = tuple(value.constant or value for value in node.inputs)
+    return node.graph, node.op, operands, repr(sorted(node.attrs.items()))
+
+
+@rule(Op(None), exact=False)
+def fold_constants(b: Builder, root: Node) -> Outcome:
+    """Evaluate an op on literals now, and turn an op on weights into a recipe."""
+    operands = [value.constant for value in root.inputs if value.constant is not None]
+    if root.is_constant or len(operands) < len(root.inputs) or OPS[root.op].fold is None:
+        return None
+    size = sum(value.type.size for value in root.outputs)
+    if size > max(FOLDING_CAP, sum(operand.type.size for operand in operands)):
+        return Declined(f"the constant would grow to {size:,} elements")
+    recipes = recipes_for(root, operands)
+    if any(map(weight_name, operands)):
+        return [b.constant(recipe) for recipe in recipes]
+    return [b.constant(Literal(evaluate(recipe))) for recipe in recipes]

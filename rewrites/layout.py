@@ -1,0 +1,121 @@
+"""Channels-last layout, in small steps that each leave a runnable graph.
+
+Each convolution or pool is wrapped in two transposes. The second sinks through whatever follows
+until it meets the first of the next, and the two cancel. Every moved op is rebuilt `like=` itself,
+so no symbols spread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgraph.ir.constants import Literal, Recipe
+from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.types import Permutation, TensorType, compose, invert
+from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.registry import OPS
+from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.shapes import keeps_order
+
+_ELEMENTWISE = [name for name, definition in OPS.items() if definition.elementwise]
+_REDUCTIONS = [name for name in OPS if name.startswith("reduce_")]
+_ALONG_AXES = ["batch_norm", "concat", "flip", "log_softmax", "slice", "softmax", "split"]
+
+
+def _to_last(rank: int) -> Permutation:
+    return (0, *range(2, rank), 1)
+
+
+def _to_first(rank: int) -> Permutation:
+    return invert(_to_last(rank))
+
+
+@rule(Op(("conv", "max_pool")), exact=False)
+def channels_last(b: Builder, root: Node) -> Outcome:
+    """Run a convolution or a pool with its channels last."""
+    if root.attrs["channels_last"]:
+        return None
+    x, *rest = root.inputs
+    if root.op == "conv":
+        rest[0] = b.transpose(rest[0], perm=(*range(2, x.rank), 1, 0))
+    x = b.transpose(x, perm=_to_last(x.rank))
+    y = b.emit(root.op, x, *rest, like=root, **{**root.attrs, "channels_last": True})
+    return b.transpose(y, perm=_to_first(x.rank))
+
+
+@rule(Op(_ELEMENTWISE))
+def sink_transpose(b: Builder, root: Node) -> Outcome:
+    """op(to_first(x), ...) -> to_first(op(x, ...)) for an elementwise op."""
+    shape = root.output.shape
+    lead = next((v for v in root.inputs if v.shape == shape and _is_to_first(v)), None)
+    if lead is None:
+        return None
+    if not all(_turns_freely(value, len(shape)) for value in root.inputs):
+        return Declined("another operand would need a transpose of its own")
+    operands = [_turned(b, value, len(shape)) for value in root.inputs]
+    y = b.emit(root.op, *operands, like=root, **root.attrs)
+    return b.transpose(y, perm=_to_first(len(shape)), like=lead.producer)
+
+
+@rule(Op([*_ALONG_AXES, *_REDUCTIONS]), exact=False)
+def sink_transpose_along_axes(b: Builder, root: Node) -> Outcome:
+    """The same for an op with axes, which are renumbered."""
+    data = root.inputs if root.op == "concat" else root.inputs[:1]
+    lead = next(filter(_is_to_first, data), None)
+    if lead is None:
+        return None
+    if not all(_turns_freely(value, lead.rank) for value in data):
+        return Declined("another operand would need a transpose of its own")
+    perm = _to_first(lead.rank)
+    operands = [*(_turned(b, value, lead.rank) for value in data), *root.inputs[len(data) :]]
+    attrs = {name: _renumbered(name, value, perm) for name, value in root.attrs.items()}
+    results = b.emit(root.op, *operands, like=root, **attrs)
+    if not attrs.get("keepdims", True):
+        kept = [axis for axis in perm if axis not in attrs["axes"]]
+        perm = tuple(sorted(kept).index(axis) for axis in kept)
+    results = results if isinstance(results, tuple) else [results]
+    return [b.transpose(y, perm=perm, like=lead.producer) for y in results]
+
+
+def _renumbered(name: str, value: Any, perm: Permutation) -> Any:
+    if name == "axis":
+        return perm[value]
+    if name == "axes":
+        return sorted(compose(perm, value))
+    return compose(value, invert(perm)) if name == "ranges" else value
+
+
+def _is_to_first(value: Value) -> bool:
+    node = value.producer
+    if node is None or node.op != "transpose" or value.rank < 3:
+        return False
+    return node.attrs["perm"] == _to_first(value.rank)
+
+
+def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def _turns_freely(value: Value, rank: int) -> bool:
+    """Whether the value can have its channels last without a transpose at run time."""
+    if value.constant is not None or (value.rank == rank and _is_to_first(value)):
+        return True
+    return keeps_order(_padded(value.shape, rank), _to_last(rank))
+
+
+def _turned(b: Builder, value: Value, rank: int) -> Value:
+    perm, shape = _to_last(rank), _padded(value.shape, rank)
+    if value.rank == rank and value.producer is not None and _is_to_first(value):
+        return value.producer.inputs[0]
+    if value.type.size == 1:
+        return value
+    if value.constant is None:
+        return b.reshape(value, shape=compose(shape, perm))
+    # Folded here: left as a node, a transpose that is its own inverse would sink for ever.
+    if value.literal is not None:
+        return b.constant(Literal(value.literal.reshape(shape).transpose(perm)))
+    padded = Recipe("reshape", {"shape": shape}, [value.constant], TensorType(value.dtype, shape))
+    turned = TensorType(value.dtype, compose(shape, perm))
+    return b.constant(Recipe("transpose", {"perm": perm}, [padded], turned))

@@ -1,0 +1,22 @@
+"""Ops that return their operand."""
+
+from __future__ import annotations
+
+from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.pattern import Op, Scalar
+from jaxgraph.rewrites.rules import Declined, Outcome, rule
+
+
+@rule(Op(("reshape", "broadcast", "cast", "slice", "concat", "split", "transpose"), "x"))
+def identity_op(b: Builder, root: Node, x: Value) -> Outcome:
+    """Remove a reshape, slice, cast or the like that changes nothing."""
+    perm = root.attrs.get("perm", ())
+    is_identity = [value.type for value in root.outputs] == [x.type] and list(perm) == sorted(perm)
+    return x if is_identity else None
+
+
+@rule(Op(("add", "sub"), "x", Scalar(0)), Op(("mul", "div", "pow"), "x", Scalar(1)))
+def neutral_operand(b: Builder, root: Node, x: Value) -> Outcome:
+    """x + 0, x - 0, x * 1, x / 1, x ** 1 -> x. Like XLA, this keeps a -0 that + 0 would clear."""
+    return x if root.output.type == x.type else Declined("the constant broadcasts its operand")

@@ -1,0 +1,64 @@
+"""Which rules run for which target, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.graph import Graph
+from jaxgraph.rewrites import batch_norm, cleanup, gelu, layer_norm, layout, no_ops, shapes
+from jaxgraph.rewrites.cpu_convolution import pointwise_conv_as_dot
+from jaxgraph.rewrites.driver import run_pass
+from jaxgraph.rewrites.rules import Rule
+
+Pass = tuple[Rule, ...]
+
+# These run in every pass, to tidy up after the others.
+_CLEANUP: Pass = (
+    cleanup.dead_code,
+    no_ops.identity_op,
+    no_ops.neutral_operand,
+    cleanup.fold_constants,
+    cleanup.common_subexpression,
+    shapes.merge_reshapes,
+    shapes.merge_transposes,
+    shapes.transpose_as_reshape,
+)
+_RECOGNITION: Pass = (
+    batch_norm.batch_norm_into_conv,
+    layer_norm.recognize_layer_norm,
+    layer_norm.layer_norm_affine,
+    gelu.recognize_gelu,
+)
+_LAYOUT: Pass = (layout.channels_last, layout.sink_transpose, layout.sink_transpose_along_axes)
+
+# cuDNN fuses a convolution's bias, residual and activation, which as a dot cost more kernels.
+_FOR_PLATFORM: dict[str, Pass] = {"cpu": (pointwise_conv_as_dot,)}
+
+BUILT_IN: Pass = (*_CLEANUP, *_RECOGNITION, *_LAYOUT, *sum(_FOR_PLATFORM.values(), ()))
+
+
+def passes(
+    platform: str, built_in: bool = True, disable: Collection[str] = (), own: Sequence[Rule] = ()
+) -> list[Pass]:
+    """The user's `own` rules join the first pass, ahead of ours, and so see ONNX's layout."""
+    for rule in own:
+        if not isinstance(rule, Rule):
+            raise Error(f"{rule!r} is not a rule: decorate it with jaxgraph.rewrites.rule")
+    names = [rule.name for rule in (*BUILT_IN, *own)]
+    for name in disable:
+        if name not in names:
+            raise Error(f"there is no rule {name!r} to disable.{did_you_mean(name, names)}")
+    if built_in:
+        chosen = [
+            (*own, *_CLEANUP, *_RECOGNITION),
+            (*_CLEANUP, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
+        ]
+    else:
+        chosen = [tuple(own)] if own else []
+    return [tuple(rule for rule in rules if rule.name not in disable) for rules in chosen]
+
+
+def optimize(graph: Graph, pipeline: Sequence[Pass], stop_after: int | None = None) -> None:
+    for rules in pipeline:
+        run_pass(graph, rules, stop_after)
