@@ -1,0 +1,52 @@
+"""The real models that the benchmarks and `make test-models` use, and their inputs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+FOLDER = Path(os.environ.get("JAXGRAPH_MODELS", Path.home() / ".cache" / "jaxgraph" / "models"))
+
+# name -> (Hugging Face repository, file), used as published
+PUBLISHED = {"minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
+
+# Written by export.py. A bare name is from the TorchScript exporter.
+EXPORTED = (
+    "resnet50",
+    "resnet50-bn",
+    "resnet50-dynamo",
+    "bert",
+    "bert-dynamo",
+    "distilgpt2",
+    "distilgpt2-dynamo",
+)
+
+
+def exported_path(name: str) -> Path:
+    return FOLDER / name / "model.onnx"
+
+
+def path(name: str) -> Path:
+    """The model's file, downloaded if it is a published one."""
+    if name in PUBLISHED:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(*PUBLISHED[name]))
+    if not exported_path(name).exists():
+        raise FileNotFoundError(f"{name} is not exported yet: run `make models`")
+    return exported_path(name)
+
+
+def inputs(name: str, batch: int = 1, tokens: int = 128) -> dict[str, np.ndarray]:
+    """Seeded inputs. Every row but the first ends in padding, so that the mask matters."""
+    rng = np.random.default_rng(0)
+    if name.startswith("resnet50"):
+        return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    mask = np.ones((batch, tokens), np.int64)
+    mask[1:, tokens - tokens // 4 :] = 0
+    feed = {"input_ids": rng.integers(1000, 20000, (batch, tokens)), "attention_mask": mask}
+    if not name.startswith("distilgpt2"):
+        feed["token_type_ids"] = rng.integers(0, 2, (batch, tokens))
+    return feed

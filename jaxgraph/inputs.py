@@ -1,0 +1,191 @@
+"""Checks what a user feeds against what the model declares."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgraph.converters.context import ON_HOST
+from jaxgraph.converters.source import Declared, SourceGraph
+from jaxgraph.converters.staging import DataType, type_of
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.types import TensorType, is_float
+
+
+class Interface:
+    """A model's inputs. One with an initializer may be left out, and so may an optional."""
+
+    def __init__(self, graph: SourceGraph) -> None:
+        self.declared = graph.inputs
+        self.required = {k: v for k, v in graph.inputs.items() if k not in graph.constants}
+
+    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs as arrays of the declared types, in the model's order."""
+        self._check_names(inputs)
+        missing = [
+            f"{name!r} ({declared})"
+            for name, declared in self.required.items()
+            if name not in inputs and declared.kind != "optional"
+        ]
+        if missing:
+            raise Error(f"missing input: {', '.join(missing)}")
+        return {
+            name: _accept(name, inputs.get(name), declared)
+            for name, declared in self.declared.items()
+            if name in inputs or name in self.required
+        }
+
+    def signature(
+        self, examples: Mapping[str, Any], dims: Mapping[str, int]
+    ) -> dict[str, DataType]:
+        """The types of all inputs, from examples or shapes of some, and named dimensions."""
+        self._check_names(examples)
+        names = self._dimension_names()
+        for name, size in dims.items():
+            if name not in names:
+                raise Error(f"no input has the dimension {name!r}.{did_you_mean(str(name), names)}")
+            if not isinstance(size, int | np.integer) or size < 0:
+                raise Error(f"the dimension {name!r} must be a whole number, not {size!r}")
+        given = {name: _example_type(name, x, self.declared[name]) for name, x in examples.items()}
+        found = self._sizes(given)
+        for name, size in dims.items():
+            for other, input in found.get(name, {}).items():
+                if other != size:
+                    raise Error(f"the dimension {name!r} is {size}, but {other} in input {input!r}")
+        sizes = {**{name: next(iter(seen)) for name, seen in found.items()}, **dims}
+        return {
+            name: given[name] if name in given else _declared_type(name, declared, sizes)
+            for name, declared in self.declared.items()
+            if name in given or name in self.required
+        }
+
+    def conflicts(self, types: Mapping[str, DataType]) -> str:
+        """A sentence for each named dimension on which the inputs disagree.
+
+        Exporters often give unrelated axes one name, so this alone is no reason to refuse.
+        """
+        return " ".join(
+            f"The dimension {name!r} should have one size, but is "
+            + " and ".join(f"{size} in input {input!r}" for size, input in seen.items())
+            + "."
+            for name, seen in self._sizes(types).items()
+            if len(seen) > 1
+        )
+
+    def _dimension_names(self) -> list[str]:
+        dims = (dim for declared in self.declared.values() for dim in declared.shape or ())
+        return [dim for dim in dict.fromkeys(dims) if isinstance(dim, str)]
+
+    def _sizes(self, types: Mapping[str, DataType]) -> dict[str, dict[int, str]]:
+        """For each named dimension, its sizes, and an input that has each."""
+        sizes: dict[str, dict[int, str]] = defaultdict(dict)
+        for input, type in types.items():
+            shape = getattr(type, "shape", ())
+            for dim, size in zip(self.declared[input].shape or (), shape, strict=False):
+                if isinstance(dim, str):
+                    sizes[dim].setdefault(size, input)
+        return sizes
+
+    def _check_names(self, inputs: Collection[str]) -> None:
+        if isinstance(inputs, Mapping) and inputs.keys() <= self.declared.keys():
+            return
+        expected = ", ".join(f"{name!r} ({declared})" for name, declared in self.required.items())
+        if not isinstance(inputs, Mapping):
+            raise Error(f"the inputs must be a mapping from names to arrays. Expected: {expected}")
+        name = next(name for name in inputs if name not in self.declared)
+        hint = did_you_mean(str(name), self.declared)
+        raise Error(f"the model has no input {name!r}.{hint} Expected: {expected or 'none'}")
+
+
+def _accept(name: str, data: Any, declared: Declared) -> Any:
+    if declared.element is None:
+        return _accept_tensor(name, data, declared)
+    if declared.kind == "optional":
+        return None if data is None else _accept(name, data, declared.element)
+    if declared.kind == "map" and isinstance(data, Mapping):
+        return dict(data)
+    if declared.kind == "sequence" and isinstance(data, list | tuple):
+        # The shape of a sequence's elements is only a hint, as it is to ONNX Runtime.
+        element = declared.element
+        loose = element if element.element else Declared(dtype=element.dtype)
+        return [_accept(name, item, loose) for item in data]
+    raise Error(f"input {name!r} must be a {declared}, not {type(data).__name__}")
+
+
+def _accept_tensor(name: str, data: Any, declared: Declared) -> Any:
+    try:
+        array = data if isinstance(data, jax.Array) else np.asarray(data)
+    except (ValueError, TypeError) as error:
+        raise Error(f"input {name!r} is not an array: {error}") from None
+    _check_shape(name, array.shape, declared)
+    if declared.dtype is None or array.dtype == declared.dtype:
+        return array
+    return _converted(name, np.asarray(array), declared.dtype)
+
+
+def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    is_text = array.dtype.kind in "OUS"
+    if is_text != (dtype.kind == "O") or (array.dtype.kind in "cMm" and dtype.kind != "c"):
+        raise Error(f"input {name!r} must hold {Declared(dtype=dtype)}, not {array.dtype}")
+    if is_text:
+        return array.astype(str).astype(object)
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        may_round = is_float(array.dtype) and (is_float(dtype) or dtype.kind == "c")
+        is_exact = may_round or ((result.astype(array.dtype) == array) & (result == array)).all()
+    if not is_exact:
+        raise Error(f"input {name!r} must be {dtype}, which cannot hold its {array.dtype} values")
+    return result
+
+
+def _check_shape(name: str, shape: tuple[int, ...], declared: Declared) -> None:
+    if declared.shape is None:
+        return
+    if len(shape) != len(declared.shape) or any(
+        isinstance(dim, int) and dim != size
+        for dim, size in zip(declared.shape, shape, strict=True)
+    ):
+        raise Error(f"input {name!r} has the shape {list(shape)}, but must be {declared}")
+
+
+def _example_type(name: str, example: Any, declared: Declared) -> DataType:
+    if isinstance(example, jax.ShapeDtypeStruct):
+        example = example.shape
+    if declared.kind != "tensor" or not _is_shape(example, declared):
+        return type_of(_accept(name, example, declared))
+    if min(example, default=0) < 0:
+        raise Error(f"input {name!r} cannot have the shape {list(example)}")
+    _check_shape(name, tuple(example), declared)
+    return _tensor_type(name, declared, example)
+
+
+def _is_shape(example: Any, declared: Declared) -> bool:
+    """A tuple of integers is a shape. So is a list of them, unless it could be the data."""
+    if not isinstance(example, tuple | list):
+        return False
+    if not all(isinstance(dim, int | np.integer) for dim in example):
+        return False
+    could_be_data = declared.shape is not None and len(declared.shape) == 1 != len(example)
+    return isinstance(example, tuple) or not could_be_data
+
+
+def _declared_type(name: str, declared: Declared, sizes: Mapping[str, int]) -> DataType:
+    if declared.kind == "optional":
+        return None
+    if declared.kind != "tensor" or declared.shape is None or None in declared.shape:
+        raise Error(f"input {name!r} is {declared}: give an example of it, or its shape")
+    if open_dims := [dim for dim in declared.shape if isinstance(dim, str) and dim not in sizes]:
+        needed = " and ".join(map(repr, dict.fromkeys(open_dims)))
+        raise Error(f"input {name!r} is {declared}: give a size for {needed}, or an example")
+    shape = [sizes[dim] if isinstance(dim, str) else dim for dim in declared.shape]
+    return _tensor_type(name, declared, shape)
+
+
+def _tensor_type(name: str, declared: Declared, shape: Any) -> DataType:
+    if declared.dtype is None:
+        raise Error(f"the model declares no element type for input {name!r}: give an example")
+    return ON_HOST if declared.dtype == np.object_ else TensorType(declared.dtype, shape)

@@ -1,0 +1,141 @@
+"""A loaded ONNX model, which compiles to one program for each input signature."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jaxgraph.cache import Cache
+from jaxgraph.converters.files import Source, read_model
+from jaxgraph.converters.importer import NodeError
+from jaxgraph.converters.source import SourceModel
+from jaxgraph.converters.staging import DataType, type_of
+from jaxgraph.converters.support import Dialect
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.inputs import Interface
+from jaxgraph.options import Options
+from jaxgraph.program import Program
+from jaxgraph.rewrites.rules import Rule
+from jaxgraph.runtime.entropy import Entropy
+from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.stages import Stages
+
+_PROGRAMS_KEPT = 32
+
+
+def load(
+    source: Source, *, custom_ops: Mapping[tuple[str, str], Callable[..., Any]] | None = None
+) -> Model:
+    """Read a model from a path, from bytes or from an `onnx.ModelProto`. Compiles nothing.
+
+    `custom_ops` maps (domain, op type) to a JAX function, which gets the node's inputs by position
+    and its attributes by keyword. It takes the place of any other definition of that op.
+    """
+    ops = {}
+    for key, function in (custom_ops or {}).items():
+        if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
+            raise Error(f"custom_ops maps (domain, op type) to a function, which {key!r} does not")
+        ops["" if key[0] == "ai.onnx" else key[0], key[1]] = function
+    return Model(read_model(source, ops), Dialect(ops))
+
+
+class Model:
+    """Made by `load`. Its programs share one copy of the weights, and threads may share it."""
+
+    def __init__(self, source: SourceModel, dialect: Dialect) -> None:
+        self._source, self._dialect = source, dialect
+        self._interface = Interface(source.graph)
+        self._weights = WeightStore()
+        self._programs: Cache[Program] = Cache(_PROGRAMS_KEPT)
+        self._entropy = functools.cache(Entropy)
+        self._is_supported = False
+
+    def run(self, inputs: Mapping[str, Any], **compile_options: Any) -> dict[str, Any]:
+        """NumPy arrays by output name. Compiles when the inputs' shapes or the options are new."""
+        options = _options(compile_options)
+        self._require_support()
+        values = self._interface.accept(inputs)
+        types = {name: type_of(value) for name, value in values.items()}
+        return self._program(types, options).run(values)
+
+    def compile(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        dims: Mapping[str, int] | None = None,
+        target: str | None = None,
+        precision: str | None = None,
+        optimize: bool = True,
+        disable: Iterable[str] = (),
+        rules: Iterable[Rule] = (),
+        symbols: bool = True,
+        strict: bool = False,
+        seed: int | None = None,
+    ) -> Program:
+        """The program for one input signature.
+
+        Args:
+            inputs: an example array or a shape, by name, for inputs that the model leaves open.
+            dims: sizes for the model's named dimensions.
+            target: "cpu" or "gpu", by default JAX's; or "h100" or "a100" to compile only.
+            precision: "highest" keeps a GPU from using TF32 for float32.
+            optimize: whether to run the built-in rules.
+            disable: names of rules to skip.
+            rules: rules of your own.
+            symbols: whether to lower under scopes that name the ONNX nodes.
+            strict: refuse nodes that would fall back to `onnx.reference`.
+            seed: makes the series of runs repeatable, for a model with random ops.
+        """
+        options = Options.of(
+            target=target,
+            precision=precision,
+            optimize=optimize,
+            disable=disable,
+            rules=rules,
+            symbols=symbols,
+            strict=strict,
+            seed=seed,
+        )
+        self._require_support()
+        types = self._interface.signature({} if inputs is None else inputs, dims or {})
+        return self._program(types, options)
+
+    def _require_support(self) -> None:
+        if not self._is_supported:
+            self._dialect.require_support(self._source.graph.nodes)
+            self._is_supported = True
+
+    def _program(self, types: dict[str, DataType], options: Options) -> Program:
+        def make() -> Program:
+            stages = Stages(self._dialect, options, self._weights, self._entropy(options.seed))
+            conflicts = self._interface.conflicts(types)
+            try:
+                program = Program(self._source, self._interface, types, options, stages)
+            except NodeError as error:
+                raise Error(f"{conflicts} {error}".strip()) from error.__cause__
+            if conflicts:
+                warnings.warn(conflicts, stacklevel=5)
+            return program
+
+        return self._programs.get((tuple(types.items()), options), make)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {type}" for name, type in self._interface.required.items())
+        graph = self._source.graph
+        return f"<Model of {len(graph.nodes)} nodes ({inputs}) -> {', '.join(graph.outputs)}>"
+
+
+_DEFAULT_OPTIONS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(Model.compile).parameters.items()
+    if name not in ("self", "inputs", "dims")
+}
+
+
+def _options(given: Mapping[str, Any]) -> Options:
+    for name in given.keys() - _DEFAULT_OPTIONS.keys():
+        raise Error(f"there is no option {name!r}.{did_you_mean(name, _DEFAULT_OPTIONS)}")
+    return Options.of(**{**_DEFAULT_OPTIONS, **given})

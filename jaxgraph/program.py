@@ -1,0 +1,111 @@
+"""A model compiled for one input signature and one target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgraph.converters.source import SourceModel
+from jaxgraph.converters.staging import DataType, Frontier, type_of
+from jaxgraph.errors import Error
+from jaxgraph.inputs import Interface
+from jaxgraph.ir.builder import NodeBuilder
+from jaxgraph.ir.graph import Graph
+from jaxgraph.options import Options
+from jaxgraph.stages import Observer, Stage, Stages
+
+
+class Program:
+    """Made by `Model.compile`.
+
+    Where shapes depend on data, the later stages are compiled as a run reaches them. What a
+    program shows of itself covers the stages compiled so far.
+    """
+
+    def __init__(
+        self,
+        source: SourceModel,
+        interface: Interface,
+        types: dict[str, DataType],
+        options: Options,
+        stages: Stages,
+    ) -> None:
+        self._source, self._interface, self._types = source, interface, types
+        self._options, self._stages = options, stages
+        self._start = Frontier.of(source.graph, overridden=types)
+        self._first = stages.get(self._start, types, {})
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """`jax.Array`s by output name, without a copy to the host and without waiting."""
+        outputs = self._execute(inputs)
+        if self._first.imported.rest is None and not self._first.imported.host_nodes:
+            return outputs
+        return {name: _map_tensors(self._to_device, value) for name, value in outputs.items()}
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """NumPy arrays by output name."""
+        return {
+            name: _map_tensors(np.array, value) for name, value in self._execute(inputs).items()
+        }
+
+    @property
+    def graph(self) -> Graph:
+        """The optimized IR. Several stages are the bodies of one `stage` node each."""
+        stages = self._compiled_stages()
+        if len(stages) == 1:
+            return stages[0].imported.graph
+        builder = NodeBuilder(Graph())
+        for index, stage in enumerate(stages):
+            builder.node("stage", (), {"index": index}, (), bodies=[stage.imported.graph])
+        return builder.graph
+
+    def stablehlo(self) -> str:
+        """What JAX handed to XLA, with the ONNX names in its locations."""
+        return self._text(lambda stage: stage.executable.lower().as_text(debug_info=True))
+
+    def hlo(self) -> str:
+        """XLA's optimized module, as XLA prints it."""
+        return self._text(lambda stage: stage.executable.hlo)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {type}" for name, type in self._types.items())
+        return f"<Program for {self._options.target.name} ({inputs})>"
+
+    def _compiled_stages(self) -> list[Stage]:
+        stages = [stage for stage in list(self._stages.latest.values()) if not stage.is_empty]
+        return stages or [self._first]
+
+    def _text(self, text_of: Callable[[Stage], str]) -> str:
+        return "\n".join(map(text_of, self._compiled_stages()))
+
+    def _execute(
+        self, inputs: Mapping[str, Any], observer: Observer | None = None
+    ) -> dict[str, Any]:
+        target = self._options.target
+        if not target.can_run:
+            raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
+        values = self._interface.accept(inputs)
+        for name in values.keys() | self._types.keys():
+            given = type_of(values[name]) if name in values else "its default"
+            if given != (expected := self._types.get(name, "its default")):
+                raise Error(
+                    f"input {name!r} is {given}, but this program was compiled for {expected}. "
+                    "Model.run compiles for whatever it is given."
+                )
+        results = self._stages.run(self._first, self._start, values, observer)
+        return dict(zip(self._start.outputs, results, strict=True))
+
+    def _to_device(self, tensor: Any) -> Any:
+        if tensor.dtype == np.object_:
+            return tensor
+        with jax.enable_x64(True):
+            return jax.device_put(tensor, self._options.target.device)
+
+
+def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [_map_tensors(function, item) for item in value]
+    return function(value) if hasattr(value, "dtype") else value

@@ -1,0 +1,1 @@
+"""From IR to a compiled executable on a device. Private."""

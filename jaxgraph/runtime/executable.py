@@ -1,0 +1,96 @@
+"""One graph, lowered and compiled for one target."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgraph.errors import Error
+from jaxgraph.ir import scopes
+from jaxgraph.ir.graph import Graph
+from jaxgraph.ir.types import TensorType
+from jaxgraph.ops.registry import Array, is_random, onnx_semantics
+from jaxgraph.runtime.lowering import Lowering
+from jaxgraph.runtime.targets import Target
+from jaxgraph.runtime.weights import WeightStore, named_weights, with_unique_names
+
+_KEYS = TensorType(np.uint32, (2, 2))
+
+
+class Executable:
+    """The jitted function takes `(weights, inputs, keys)`, the first two as dicts by name."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        store: WeightStore,
+        *,
+        precision: str | None = None,
+        symbols: bool = True,
+    ) -> None:
+        self.graph, self.target, self._store, self._precision = graph, target, store, precision
+        self.scopes = scopes.assign(graph) if symbols else {}
+        self.weights = named_weights(graph)
+        self.inputs = with_unique_names([(next(iter(v.tensors), "input"), v) for v in graph.inputs])
+        self.is_random = any(map(is_random, graph))
+        self._lowered: jax.stages.Lowered | None = None
+        self._compiled: jax.stages.Compiled | None = None
+
+    @functools.cached_property
+    def name(self) -> str:
+        """JAX's persistent cache ignores metadata but not this, so it stands for all the names."""
+        names = ascii((list(self.scopes.values()), list(self.weights), list(self.inputs)))
+        return f"onnx_{hashlib.blake2b(names.encode(), digest_size=6).hexdigest()}"
+
+    def lower(self) -> jax.stages.Lowered:
+        self._lowered = self._lowered or self._trace()
+        return self._lowered
+
+    def _trace(self) -> jax.stages.Lowered:
+        def function(weights: dict[str, Array], inputs: dict[str, Array], keys: Array) -> Any:
+            lowering = Lowering({c: weights[name] for name, c in self.weights.items()}, self.scopes)
+            if keys is not None:
+                keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
+            return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)
+
+        def abstract(type: TensorType) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(type.shape, type.dtype, sharding=self.target.sharding)
+
+        function.__name__ = self.name
+        jitted = jax.jit(function, out_shardings=self.target.sharding)
+        with onnx_semantics(), jax.default_matmul_precision(self._precision):
+            return jitted.lower(
+                {name: abstract(weight.type) for name, weight in self.weights.items()},
+                {name: abstract(value.type) for name, value in self.inputs.items()},
+                abstract(_KEYS) if self.is_random else None,
+            )
+
+    def compile(self) -> jax.stages.Compiled:
+        # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
+        options: dict[str, Any] = {"xla_allow_excess_precision": False}
+        try:
+            with onnx_semantics():
+                self._compiled = self._compiled or self.lower().compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            raise Error(f"XLA cannot compile the model for {self.target.name}: {error}") from error
+        return self._compiled
+
+    @functools.cached_property
+    def hlo(self) -> str:
+        return self.compile().as_text() or ""
+
+    @functools.cached_property
+    def _device_weights(self) -> dict[str, jax.Array]:
+        device = self.target.device
+        return {name: self._store.get(weight, device) for name, weight in self.weights.items()}
+
+    def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
+        compiled, weights = self._compiled or self.compile(), self._device_weights
+        with jax.enable_x64(True):
+            return compiled(weights, dict(zip(self.inputs, inputs, strict=True)), keys)

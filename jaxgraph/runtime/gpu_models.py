@@ -1,0 +1,101 @@
+"""GPUs that XLA can compile for without having one, from their published figures."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from jax.experimental import topologies
+
+from jaxgraph.errors import Error
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    description: str
+    capability: str
+    core_count: int
+    fpus_per_core: int
+    shared_memory_per_core: int
+    memory_bandwidth: int
+    l2_cache_size: int
+    clock_rate_ghz: float
+    device_memory_size: int
+
+    @property
+    def target_config(self) -> str:
+        """XLA's GpuTargetConfigProto, as text."""
+        return f"""
+            gpu_device_info {{
+              threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+              block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+              registers_per_core_limit: 65536 registers_per_block_limit: 65536
+              shared_memory_per_block: 49152
+              shared_memory_per_block_optin: {self.shared_memory_per_core - 1024}
+              shared_memory_per_core: {self.shared_memory_per_core}
+              core_count: {self.core_count} fpus_per_core: {self.fpus_per_core}
+              memory_bandwidth: {self.memory_bandwidth} l2_cache_size: {self.l2_cache_size}
+              clock_rate_ghz: {self.clock_rate_ghz} device_memory_size: {self.device_memory_size}
+              cuda_compute_capability {{ {self.capability} }}
+            }}
+            platform_name: "CUDA" device_description_str: "{self.description}"
+            dnn_version_info {{ major: 9 minor: 10 }} runtime_version {{ major: 13 }}
+        """
+
+
+MODELS = {
+    "h100": GpuModel(
+        description="NVIDIA H100 80GB HBM3",
+        capability="major: 9 feature_extension: ACCELERATED_FEATURES",
+        core_count=132,
+        fpus_per_core=128,
+        shared_memory_per_core=233_472,
+        memory_bandwidth=3_352_320_000_000,
+        l2_cache_size=52_428_800,
+        clock_rate_ghz=1.98,
+        device_memory_size=84_942_979_072,
+    ),
+    "a100": GpuModel(
+        description="NVIDIA A100-SXM4-80GB",
+        capability="major: 8",
+        core_count=108,
+        fpus_per_core=64,
+        shared_memory_per_core=167_936,
+        memory_bandwidth=2_039_040_000_000,
+        l2_cache_size=41_943_040,
+        clock_rate_ghz=1.41,
+        device_memory_size=85_050_916_864,
+    ),
+}
+
+
+@functools.cache
+def absent_device(name: str) -> Any:
+    describe = functools.partial(
+        topologies.get_topology_desc,
+        platform="cuda",
+        target_config=MODELS[name].target_config,
+        topology="1x1x1",
+    )
+    try:
+        return describe().devices[0]
+    except NotImplementedError:
+        _register_compiler(name)
+        return describe().devices[0]
+
+
+def _register_compiler(name: str) -> None:
+    """JAX drops the CUDA plugin when it finds no GPU, unless it was told to use only the CPU."""
+    from jax._src import config
+
+    try:
+        plugin = importlib.import_module("jax_plugins.xla_cuda13")
+    except ImportError:
+        raise Error(
+            f"compiling for the target {name!r} needs XLA's CUDA compiler, but no GPU: "
+            'pip install ".[cuda-compile]" in jaxgraph\'s checkout'
+        ) from None
+    with config.jax_platforms("cpu"):
+        plugin.initialize()

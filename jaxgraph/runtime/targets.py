@@ -1,0 +1,84 @@
+"""Where a program is compiled for, and where it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.runtime import gpu_models
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: Any
+    can_run: bool = True
+
+    @property
+    def platform(self) -> str:
+        return self.device.platform
+
+    @functools.cached_property
+    def sharding(self) -> jax.sharding.Sharding:
+        mesh = jax.sharding.Mesh(np.array([self.device]), ("device",))
+        return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+
+
+def resolve(name: str | None) -> Target:
+    names = ["cpu", "gpu", *gpu_models.MODELS]
+    if name is not None and name not in names:
+        choices = ", ".join(map(repr, names))
+        raise Error(f"the target {name!r} is not one of {choices}.{did_you_mean(str(name), names)}")
+    default = _default_device()
+    if name in gpu_models.MODELS:
+        return Target(name, gpu_models.absent_device(name), can_run=False)
+    if name is None or name == default.platform:
+        return Target(default.platform, default)
+    try:
+        return Target(name, jax.local_devices(backend=name)[0])
+    except RuntimeError as error:
+        if name == "cpu":
+            raise Error(f"JAX has no CPU backend here: {error}") from None
+        raise Error(
+            'JAX sees no GPU. To run on one: pip install ".[cuda]" in jaxgraph\'s checkout. '
+            'To compile for one without having it, use the target "h100" or "a100".'
+        ) from None
+
+
+def _default_device() -> Any:
+    _start_jax()
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+@functools.cache
+def _start_jax() -> None:
+    # The compile-only extra has no cuDNN, which JAX reports with a traceback as it starts. On a
+    # machine without a GPU that is no news.
+    has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
+    with contextlib.nullcontext() if has_gpu else _without_cuda_plugin_errors():
+        jax.local_devices()
+
+
+@contextlib.contextmanager
+def _without_cuda_plugin_errors() -> Iterator[None]:
+    def is_news(record: logging.LogRecord) -> bool:
+        return "xla_cuda" not in record.getMessage()
+
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)

@@ -1,0 +1,1 @@
+"""What people look at: listings and terminal tables. Private."""

@@ -1,0 +1,103 @@
+"""Small ONNX models, and ONNX Runtime with its optimizations off as the oracle."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import jaxgraph
+from jaxgraph import ir
+
+onnxruntime.set_default_logger_severity(4)
+
+
+def floats(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def parse(text, opset=17, **initializers):
+    """A model from a graph in ONNX's text syntax."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}]>\n'
+    model = onnx.parser.parse_model(text if text.lstrip().startswith("<") else header + text)
+    model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in initializers.items())
+    return model
+
+
+class Fixed:
+    """Marks an input of `one_node` as an initializer."""
+
+    def __init__(self, content):
+        self.array = np.asarray(content)
+
+
+def one_node(op_type, *inputs, opset=17, outputs=1, domain="", **attributes):
+    """A model of one node, and its feed. An input is an array, a `Fixed`, or None if absent."""
+    named = {f"in{i}": each for i, each in enumerate(inputs) if each is not None}
+    feed = {name: np.asarray(x) for name, x in named.items() if not isinstance(x, Fixed)}
+    results = [f"out{i}" for i in range(outputs)]
+    names = ["" if each is None else f"in{i}" for i, each in enumerate(inputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op_type, names, results, name="node", domain=domain, **attributes)],
+        op_type,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feed.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in results],
+        [numpy_helper.from_array(x.array, name) for name, x in named.items() if name not in feed],
+    )
+    opsets = [helper.make_opsetid("", opset), *([helper.make_opsetid(domain, 1)] if domain else [])]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
+
+
+def oracle(model, feed):
+    """`model` is a message or a path."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    session = onnxruntime.InferenceSession(source, options)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """Types and shapes exactly, integers exactly, floats to a share of the largest value."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        actual, expected = list(actual.values()), list(expected.values())
+    if isinstance(expected, list):
+        for one, other in zip(actual, expected, strict=True):
+            assert_same(one, other, tolerance)
+    elif not isinstance(expected, np.ndarray):
+        assert actual == expected
+    else:
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.kind == "f":
+            largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * float(largest))
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+def agree(model, feed, tolerance=1e-5, **options):
+    """Run the model, compare it with the oracle, verify its IR, and return its program."""
+    program = jaxgraph.load(model).compile(feed, **{"precision": "highest", **options})
+    assert_same(program.run(feed), oracle(model, feed), tolerance)
+    ir.verify(program.graph)
+    return program
+
+
+def check_op(op_type, *inputs, tolerance=1e-5, **node):
+    """One node agrees with the oracle, and runs in XLA."""
+    return agree(*one_node(op_type, *inputs, **node), tolerance, strict=True)
+
+
+def ops(program):
+    """The program's ops, without its constants."""
+    return [node.op for node in program.graph.walk() if not node.is_constant]
