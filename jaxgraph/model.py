@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxgraph.atomic import PathLike
 from jaxgraph.cache import Cache
 from jaxgraph.converters.files import Source, read_model
 from jaxgraph.converters.importer import NodeError
@@ -74,6 +75,8 @@ class Model:
         symbols: bool = True,
         strict: bool = False,
         seed: int | None = None,
+        dump_to: PathLike | None = None,
+        dump_passes: bool = False,
     ) -> Program:
         """The program for one input signature.
 
@@ -88,6 +91,8 @@ class Model:
             symbols: whether to lower under scopes that name the ONNX nodes.
             strict: refuse nodes that would fall back to `onnx.reference`.
             seed: makes the series of runs repeatable, for a model with random ops.
+            dump_to: a folder for XLA's dump and the source map, to give to `annotate`.
+            dump_passes: also dump the module after each XLA pass that changes it.
         """
         options = Options.of(
             target=target,
@@ -98,6 +103,8 @@ class Model:
             symbols=symbols,
             strict=strict,
             seed=seed,
+            dump_to=dump_to,
+            dump_passes=dump_passes,
         )
         self._require_support()
         types = self._interface.signature({} if inputs is None else inputs, dims or {})

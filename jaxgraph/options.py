@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from jaxgraph.atomic import PathLike
 from jaxgraph.errors import Error
 from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.rules import Rule
 from jaxgraph.runtime import targets
+from jaxgraph.runtime.executable import Dump
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Options:
     symbols: bool
     strict: bool
     seed: int | None
+    dump: Dump | None
 
     @classmethod
     def of(
@@ -32,6 +36,8 @@ class Options:
         symbols: bool,
         strict: bool,
         seed: int | None,
+        dump_to: PathLike | None,
+        dump_passes: bool,
     ) -> Options:
         if precision not in (None, "highest"):
             raise Error(f'the precision {precision!r} is not supported: use None or "highest"')
@@ -41,4 +47,15 @@ class Options:
         disable = [disable] if isinstance(disable, str) else list(disable)
         rules = list(rules) if isinstance(rules, Iterable) else [rules]
         passes = pipeline.passes(resolved.platform, optimize, disable, rules)
-        return cls(resolved, tuple(passes), precision, symbols, strict, seed)
+        if dump_passes and dump_to is None:
+            raise Error("dump_passes needs a folder to write to: give dump_to")
+        dump = None if dump_to is None else Dump(_made_folder(dump_to), dump_passes)
+        return cls(resolved, tuple(passes), precision, symbols, strict, seed, dump)
+
+
+def _made_folder(path: PathLike) -> str:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot make the dump folder {path}: {error.strerror}") from None
+    return os.path.abspath(path)

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgraph.converters.source import SourceModel
+from jaxgraph.cache import Cache
+from jaxgraph.converters.source import SourceModel, walk
 from jaxgraph.converters.staging import DataType, Frontier, type_of
 from jaxgraph.errors import Error
 from jaxgraph.inputs import Interface
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Graph
+from jaxgraph.ir.ledger import Origin
 from jaxgraph.options import Options
-from jaxgraph.stages import Observer, Stage, Stages
+from jaxgraph.provenance import trace
+from jaxgraph.provenance.build import CompiledStage, build
+from jaxgraph.provenance.dumps import SOURCE_MAP_NAME
+from jaxgraph.provenance.profile import Profile
+from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
+from jaxgraph.runtime.executable import Executable
+from jaxgraph.stages import Call, Stage, Stages
 
 
 class Program:
@@ -37,6 +46,9 @@ class Program:
         self._options, self._stages = options, stages
         self._start = Frontier.of(source.graph, overridden=types)
         self._first = stages.get(self._start, types, {})
+        self._maps: Cache[SourceMap] = Cache(2)
+        if options.dump:
+            self.source_map().save(os.path.join(options.dump.folder, SOURCE_MAP_NAME))
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """`jax.Array`s by output name, without a copy to the host and without waiting."""
@@ -70,6 +82,34 @@ class Program:
         """XLA's optimized module, as XLA prints it."""
         return self._text(lambda stage: stage.executable.hlo)
 
+    def source_map(self) -> SourceMap:
+        """Each kernel's ONNX nodes and each node's fate, in a form that can be saved."""
+        return self._source_map(tuple(stage.executable for stage in self._compiled_stages()))
+
+    def kernels(self, pattern: str | None = None) -> list[Kernel]:
+        """The instructions that do work; with a glob, those that it names, or whose node it names."""
+        return self.source_map().kernels(pattern)
+
+    def explain(self, node_id: str) -> Explanation:
+        """What became of one ONNX node."""
+        return self.source_map().explain(node_id)
+
+    def profile(self, inputs: Mapping[str, Any], *, runs: int = 5) -> Profile:
+        """The mean time of each kernel over `runs` runs, after one that warms up."""
+        if not isinstance(runs, int) or runs < 1:
+            raise Error(f"runs must be 1 or more, not {runs!r}")
+
+        def call(stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
+            return stage.executable.for_profiling()(arrays, keys)
+
+        def run() -> None:
+            jax.block_until_ready(self._execute(inputs, call))
+
+        run()
+        events, wall_seconds = trace.record(run, runs)
+        executables = tuple(stage.executable.for_profiling() for stage in self._compiled_stages())
+        return Profile(self._source_map(executables), events, wall_seconds, runs)
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type}" for name, type in self._types.items())
         return f"<Program for {self._options.target.name} ({inputs})>"
@@ -78,11 +118,25 @@ class Program:
         stages = [stage for stage in list(self._stages.latest.values()) if not stage.is_empty]
         return stages or [self._first]
 
+    def _source_map(self, executables: tuple[Executable, ...]) -> SourceMap:
+        def make() -> SourceMap:
+            nodes = [*walk(self._source.graph.nodes), *self._source.calls.values()]
+            return build(
+                [CompiledStage(e.graph, e.scopes, e.unoptimized_hlo, e.hlo) for e in executables],
+                [stage.imported.graph for stage in stages],
+                {node.id: Origin(node.op_type, node.parent) for node in nodes},
+                {name: node.id for node in nodes for name in node.outputs},
+                self._options.target.name,
+            )
+
+        stages = tuple(self._stages.latest.values())
+        return self._maps.get((stages, executables), make)
+
     def _text(self, text_of: Callable[[Stage], str]) -> str:
         return "\n".join(map(text_of, self._compiled_stages()))
 
     def _execute(
-        self, inputs: Mapping[str, Any], observer: Observer | None = None
+        self, inputs: Mapping[str, Any], call: Call | None = None
     ) -> dict[str, Any]:
         target = self._options.target
         if not target.can_run:
@@ -95,7 +149,7 @@ class Program:
                     f"input {name!r} is {given}, but this program was compiled for {expected}. "
                     "Model.run compiles for whatever it is given."
                 )
-        results = self._stages.run(self._first, self._start, values, observer)
+        results = self._stages.run(self._first, self._start, values, call)
         return dict(zip(self._start.outputs, results, strict=True))
 
     def _to_device(self, tensor: Any) -> Any:

@@ -39,6 +39,9 @@ _VARIANTS_BEFORE_WARNING = 8
 
 _log = logging.getLogger("jaxgraph.diagnose")
 
+# Calls a stage's executable in the runner's place, with its arrays and its random keys.
+Call = Callable[["Stage", list[Any], np.ndarray | None], tuple[Any, ...]]
+
 
 class Stage:
     def __init__(self, imported: ImportedStage, executable: Executable) -> None:
@@ -49,14 +52,15 @@ class Stage:
         is_between = imported.rest is not None or bool(imported.host_nodes)
         self.is_empty = is_between and all(value.producer is None for value in graph.outputs)
 
-    def compute(self, values: dict[str, Any], entropy: Entropy) -> Answers:
+    def compute(self, values: dict[str, Any], entropy: Entropy, call: Call | None) -> Answers:
         """Run the XLA part. Adds its results to `values`, and returns the deciding values."""
         imported, executable = self.imported, self.executable
         arrays = [select(values.__getitem__, slot) for slot in imported.inputs]
         if self.is_empty:
             outputs = tuple(arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs)
         else:
-            outputs = executable(arrays, entropy.next_keys() if executable.is_random else None)
+            keys = entropy.next_keys() if executable.is_random else None
+            outputs = call(self, arrays, keys) if call else executable(arrays, keys)
         values.update(imported.strings)
         for name, result in imported.results.items():
             values[name] = _gathered(result, outputs)
@@ -67,9 +71,6 @@ def _gathered(result: Any, outputs: tuple[Any, ...]) -> Any:
     if isinstance(result, list):
         return [_gathered(each, outputs) for each in result]
     return None if result is None else outputs[result]
-
-
-Observer = Callable[[Stage], contextlib.AbstractContextManager[Any]]
 
 
 class Stages:
@@ -96,15 +97,14 @@ class Stages:
         return stage
 
     def run(
-        self, stage: Stage, frontier: Frontier, values: dict[str, Any], observer: Observer | None
+        self, stage: Stage, frontier: Frontier, values: dict[str, Any], call: Call | None
     ) -> list[Any]:
-        """The frontier's outputs. `stage` is its first; `observer` is entered around each."""
+        """The frontier's outputs. `stage` is its first."""
         cause = ""
         while True:
-            with observer(stage) if observer else contextlib.nullcontext():
-                answers = stage.compute(values, self._entropy)
+            answers = stage.compute(values, self._entropy, call)
             for node in stage.imported.host_nodes:
-                self._run_on_host(node, values, observer)
+                self._run_on_host(node, values, call)
                 cause = node.source.id
             if (rest := stage.imported.rest) is None:
                 return [values[name] for name in frontier.outputs]
@@ -113,7 +113,7 @@ class Stages:
             stage = self.get(rest, _types(values), answers, cause)
 
     def _run_on_host(
-        self, node: HostNode, values: dict[str, Any], observer: Observer | None
+        self, node: HostNode, values: dict[str, Any], call: Call | None
     ) -> None:
         source = node.source
 
@@ -127,7 +127,7 @@ class Stages:
             given = {**values, **dict(zip(source.subgraphs[0].inputs, arguments, strict=False))}
             inputs = {name: given[name] for name in node.body.inputs}
             stage = self.get(node.body, _types(inputs), {}, source.id)
-            return self.run(stage, node.body, inputs, observer)
+            return self.run(stage, node.body, inputs, call)
 
         if source.subgraphs:
             results = host_loops.drive(source, list(map(read, source.inputs)), run_body)
@@ -158,7 +158,7 @@ class Stages:
             with _timed(seconds, "lower"):
                 executable.lower()
             with _timed(seconds, "compile"):
-                executable.compile()
+                executable.compile(options.dump)
             self._count_variant(frontier, cause)
         return stage
 

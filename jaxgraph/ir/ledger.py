@@ -18,6 +18,7 @@ class Origin:
 
     op_type: str
     parent: str | None = None
+    module: str = ""  # where the exporter says that it came from, if its name does not
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
+import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -20,6 +23,23 @@ from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import WeightStore, named_weights, with_unique_names
 
 _KEYS = TensorType(np.uint32, (2, 2))
+
+
+@dataclass(frozen=True, eq=False)
+class Dump:
+    """Where XLA is to write its modules. No two are equal, so a program with one is never reused."""
+
+    folder: str
+    passes: bool
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "xla_dump_to": self.folder,
+            "xla_dump_hlo_as_text": True,
+            **({"xla_dump_hlo_pass_re": ".*"} if self.passes else {}),
+            # A hit in JAX's persistent cache dumps nothing. This option is part of the cache's key.
+            "xla_dump_emitter_re": secrets.token_hex(8),
+        }
 
 
 class Executable:
@@ -41,6 +61,7 @@ class Executable:
         self.is_random = any(map(is_random, graph))
         self._lowered: jax.stages.Lowered | None = None
         self._compiled: jax.stages.Compiled | None = None
+        self._unbuffered: Executable | None = None
 
     @functools.cached_property
     def name(self) -> str:
@@ -71,19 +92,36 @@ class Executable:
                 abstract(_KEYS) if self.is_random else None,
             )
 
-    def compile(self) -> jax.stages.Compiled:
+    def compile(self, dump: Dump | None = None) -> jax.stages.Compiled:
+        self._compiled = self._compiled or self._compile(dump.options() if dump else {})
+        return self._compiled
+
+    def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:
         # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
-        options: dict[str, Any] = {"xla_allow_excess_precision": False}
+        options = {"xla_allow_excess_precision": False, **options}
         try:
             with onnx_semantics():
-                self._compiled = self._compiled or self.lower().compile(options)
+                return self.lower().compile(options)
         except jax.errors.JaxRuntimeError as error:
             raise Error(f"XLA cannot compile the model for {self.target.name}: {error}") from error
-        return self._compiled
+
+    def for_profiling(self) -> Executable:
+        """On a GPU, the same kernels without the command buffers that hide them from a profile."""
+        if self.target.platform != "gpu":
+            return self
+        if self._unbuffered is None:
+            self._unbuffered = copy.copy(self)
+            vars(self._unbuffered).pop("hlo", None)
+            self._unbuffered._compiled = self._compile({"xla_gpu_enable_command_buffer": ""})
+        return self._unbuffered
 
     @functools.cached_property
     def hlo(self) -> str:
         return self.compile().as_text() or ""
+
+    @property
+    def unoptimized_hlo(self) -> str:
+        return self.lower().as_text(dialect="hlo", debug_info=True)
 
     @functools.cached_property
     def _device_weights(self) -> dict[str, jax.Array]:

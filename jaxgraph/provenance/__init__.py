@@ -1,0 +1,1 @@
+"""What became of each ONNX node inside XLA, and what is in each kernel. Private."""

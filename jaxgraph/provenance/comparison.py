@@ -1,0 +1,100 @@
+"""Two source maps side by side, by ONNX node: kernel names differ between programs, ids do not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from jaxgraph.atomic import PathLike
+from jaxgraph.errors import Error
+from jaxgraph.ir.printer import printable
+from jaxgraph.provenance.source_map import SourceMap
+
+
+class _HasSourceMap(Protocol):
+    def source_map(self) -> SourceMap: ...
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one node is in one program. Its fate is "absent" if the model does not have it."""
+
+    fate: str
+    kernels: tuple[str, ...] = ()
+    fused_with: tuple[str, ...] = ()  # the other nodes in those kernels
+
+    def __str__(self) -> str:
+        if not self.kernels:
+            return self.fate
+        count = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) > 1)}"
+        others = ", ".join(map(printable, self.fused_with))
+        return f"{count}, with {others}" if others else f"{count}, alone"
+
+
+@dataclass(frozen=True)
+class Change:
+    id: str
+    op_type: str
+    a: Placement
+    b: Placement
+
+    def __str__(self) -> str:
+        return f"{printable(self.id)} ({printable(self.op_type)}): {self.a} -> {self.b}"
+
+
+@dataclass(frozen=True)
+class Diff:
+    """True if any node differs in its fate, its number of kernels, or what it is fused with."""
+
+    changes: tuple[Change, ...]
+    kernel_counts: tuple[int, int]
+
+    def __bool__(self) -> bool:
+        return bool(self.changes)
+
+    @property
+    def summary(self) -> str:
+        a, b = self.kernel_counts
+        return f"{len(self.changes)} nodes differ; {a} kernels -> {b}"
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *map(str, self.changes)])
+
+    def __repr__(self) -> str:
+        return f"<Diff: {self.summary}>"
+
+
+def diff(a: _HasSourceMap | SourceMap | PathLike, b: _HasSourceMap | SourceMap | PathLike) -> Diff:
+    """Compare two programs, source maps, or saved source maps."""
+    maps = _as_map(a), _as_map(b)
+    left, right = map(_placements, maps)
+    if left and right and left.keys().isdisjoint(right):
+        raise Error("the two programs have no ONNX node in common: they are of different models")
+    op_types = {node.id: node.op_type for each in maps for node in each.nodes()}
+    absent = Placement("absent")
+    changes = [Change(id, op, left.get(id, absent), right.get(id, absent)) for id, op in op_types.items()]
+    different = tuple(change for change in changes if _essence(change.a) != _essence(change.b))
+    return Diff(different, (len(maps[0].kernels()), len(maps[1].kernels())))
+
+
+def _as_map(subject: _HasSourceMap | SourceMap | PathLike) -> SourceMap:
+    if isinstance(subject, SourceMap):
+        return subject
+    if hasattr(subject, "source_map"):
+        return subject.source_map()
+    if isinstance(subject, str) or hasattr(subject, "__fspath__"):
+        return SourceMap.load(subject)
+    raise Error(f"expected a program, a source map or a path, not {type(subject).__name__}")
+
+
+def _placements(source_map: SourceMap) -> dict[str, Placement]:
+    members = {kernel.name: kernel.nodes for kernel in source_map.kernels()}
+    placements = {}
+    for node in source_map.nodes():
+        others = dict.fromkeys(id for name in node.kernels for id in members[name] if id != node.id)
+        placements[node.id] = Placement(node.fate, node.kernels, tuple(others))
+    return placements
+
+
+def _essence(placement: Placement) -> tuple[object, ...]:
+    return placement.fate, len(placement.kernels), set(placement.fused_with)

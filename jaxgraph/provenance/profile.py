@@ -1,0 +1,166 @@
+"""Measured time for each kernel, rolled up by ONNX node, op type and module path."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from jaxgraph import atomic
+from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
+from jaxgraph.provenance.trace import Event
+
+
+@dataclass(frozen=True)
+class TimedKernel(Kernel):
+    """For one run of the model. `flops` and `bytes` are for one of its `calls`."""
+
+    seconds: float
+    calls: float
+
+
+@dataclass(frozen=True)
+class Share:
+    """The time of the kernels that hold only this, and of those that hold others as well.
+
+    Shared time is never split, so it appears under each of those that share it.
+    """
+
+    own_seconds: float
+    shared_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.own_seconds + self.shared_seconds
+
+
+class Profile:
+    """All times are means for one run. Kernels that overlap can add up to more than the wall time."""
+
+    def __init__(
+        self, source_map: SourceMap, events: Sequence[Event], wall_seconds: float, runs: int
+    ) -> None:
+        self._map, self.runs, self.wall_seconds = source_map, runs, wall_seconds / runs
+        self._events = _by_kernel(source_map, events)
+        known = {kernel.name: kernel for kernel in source_map.kernels()}
+        spans, calls = Counter[str](), Counter[str]()
+        for name, event in self._events:
+            spans[name] += event.duration_ns  # type: ignore[assignment]
+            calls[name] += 1
+        own = dict(spans)
+        for name in spans.keys() & known.keys():  # a loop's event spans those of its body
+            if (outer := known[name].within) in own:
+                own[outer] -= spans[name]
+        kernels = [
+            TimedKernel(
+                **vars(known.get(name) or Kernel(name, "unknown", (), (), 0, 0, None)),
+                seconds=max(nanoseconds, 0) / 1e9 / runs,
+                calls=calls[name] / runs,
+            )
+            for name, nanoseconds in own.items()
+        ]
+        self.kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)
+        self.total_seconds = sum(kernel.seconds for kernel in kernels)
+
+    @property
+    def named_fraction(self) -> float:
+        """The share of kernel time that has ONNX nodes."""
+        named = sum(kernel.seconds for kernel in self.kernels if kernel.nodes)
+        return named / self.total_seconds if self.total_seconds else 1.0
+
+    @functools.cached_property
+    def by_node(self) -> dict[str, Share]:
+        return self._roll_up(lambda node: [node.id])
+
+    @functools.cached_property
+    def by_op_type(self) -> dict[str, Share]:
+        return self._roll_up(lambda node: [node.op_type])
+
+    @functools.cached_property
+    def by_module(self) -> dict[str, Share]:
+        """For each module path and each of its prefixes."""
+
+        def paths(node: Explanation) -> list[str]:
+            parts = node.module.split("/")
+            return [path for end in range(len(parts)) if (path := "/".join(parts[: end + 1]))] or ["/"]
+
+        return self._roll_up(paths)
+
+    def _roll_up(self, groups_of: Callable[[Explanation], Iterable[str]]) -> dict[str, Share]:
+        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for kernel in self.kernels:
+            members = Counter(g for id in kernel.nodes for g in groups_of(self._map.explain(id)))
+            for group, count in members.items():
+                totals[group][count < len(kernel.nodes)] += kernel.seconds
+        ranked = sorted(totals.items(), key=lambda item: -sum(item[1]))
+        return {group: Share(*seconds) for group, seconds in ranked}
+
+    def to_json(self, path: atomic.PathLike | None = None) -> str:
+        """Like the other exports, it returns the text, and writes it if given a path."""
+        document = {
+            "target": self._map.target,
+            "runs": self.runs,
+            "wall_seconds": self.wall_seconds,
+            "total_seconds": self.total_seconds,
+            "kernels": [vars(kernel) for kernel in self.kernels],
+        }
+        for name in ("by_node", "by_op_type", "by_module"):
+            document[name] = {group: vars(share) for group, share in getattr(self, name).items()}
+        return _exported(json.dumps(document, indent=1), path)
+
+    def to_csv(self, path: atomic.PathLike | None = None) -> str:
+        """One row a kernel. Its nodes are a JSON list, so no name can pass for a formula."""
+        text = io.StringIO()
+        writer = csv.writer(text)
+        columns = ("name", "kind", "seconds", "calls", "flops", "bytes")
+        writer.writerow((*columns, "nodes", "inferred"))
+        for kernel in self.kernels:
+            lists = json.dumps(kernel.nodes), json.dumps(kernel.inferred)
+            writer.writerow((*(getattr(kernel, column) for column in columns), *lists))
+        return _exported(text.getvalue(), path)
+
+    def to_perfetto(self, path: atomic.PathLike | None = None) -> str:
+        """The timeline of all runs, in the JSON trace format that ui.perfetto.dev opens."""
+        nodes = {kernel.name: kernel.nodes for kernel in self.kernels}
+        tracks = {track: i for i, track in enumerate(dict.fromkeys(e.track for _, e in self._events))}
+        threads = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": index, "args": {"name": track}}
+            for track, index in tracks.items()
+        ]
+        slices = [
+            {
+                "ph": "X",
+                "name": ", ".join(nodes[name]) or name,
+                "pid": 0,
+                "tid": tracks[event.track],
+                "ts": event.start_ns / 1e3,
+                "dur": event.duration_ns / 1e3,
+                "args": {"kernel": name},
+            }
+            for name, event in self._events
+        ]
+        return _exported(json.dumps({"traceEvents": threads + slices}), path)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Profile: {self.total_seconds * 1e3:.3f} ms in {len(self.kernels)} kernels, "
+            f"{self.wall_seconds * 1e3:.3f} ms of wall time>"
+        )
+
+
+def _by_kernel(source_map: SourceMap, events: Sequence[Event]) -> list[tuple[str, Event]]:
+    """Leaves out what other threads of the process ran meanwhile."""
+    prefixes = {stage.module: f"stage{i}/" if i else "" for i, stage in enumerate(source_map._stages)}
+    prefixes[""] = ""
+    ours = (event for event in events if event.module in prefixes)
+    return [(prefixes[event.module] + event.instruction, event) for event in ours]
+
+
+def _exported(text: str, path: atomic.PathLike | None) -> str:
+    if path is not None:
+        atomic.write_text(path, text)
+    return text

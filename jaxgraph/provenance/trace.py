@@ -1,0 +1,63 @@
+"""Runs a function under JAX's profiler, and picks out the events of HLO instructions."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxgraph.errors import Error
+
+
+class Event(NamedTuple):
+    module: str
+    instruction: str
+    track: str  # a thread, or a GPU's stream
+    start_ns: float
+    duration_ns: float
+
+
+def record(run: Callable[[], object], runs: int) -> tuple[list[Event], float]:
+    """The events of all runs, and the wall time of all runs in seconds."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            jax.profiler.start_trace(folder, profiler_options=options)
+        except RuntimeError as error:
+            raise Error(f"JAX's profiler cannot start: {error}") from None
+        try:
+            start = time.perf_counter()
+            for _ in range(runs):
+                run()
+            seconds = time.perf_counter() - start
+        finally:
+            jax.profiler.stop_trace()
+        files = Path(folder).rglob("*.xplane.pb")
+        planes = [p for file in files for p in jax.profiler.ProfileData.from_file(str(file)).planes]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about jaxlib's own types
+            return instruction_events(planes), seconds
+
+
+def instruction_events(planes: Iterable[Any]) -> list[Event]:
+    """Where a GPU ran the kernels, the host's events for them are only their launches."""
+    events = {plane.name: list(_events(plane)) for plane in planes}
+    on_device = [event for name in events if name.startswith("/device:") for event in events[name]]
+    return on_device or [event for each in events.values() for event in each]
+
+
+def _events(plane: Any) -> Iterator[Event]:
+    lines = list(plane.lines)
+    # A GPU's other lines are derived from its streams, and would count each kernel again.
+    for line in [line for line in lines if line.name.startswith("Stream")] or lines:
+        for event in line.events:
+            stats = dict(event.stats)
+            if "hlo_op" in stats:
+                module, track = str(stats.get("hlo_module", "")), f"{plane.name} {line.name}"
+                yield Event(module, str(stats["hlo_op"]), track, event.start_ns, event.duration_ns)
