@@ -37,6 +37,10 @@ def type_of(data: Any) -> DataType:
     return TensorType.of(data) if getattr(data, "dtype", object) != np.object_ else ON_HOST
 
 
+def types_of(values: Mapping[str, Any]) -> dict[str, DataType]:
+    return {name: type_of(value) for name, value in values.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class Frontier:
     """What is left to run of a graph."""

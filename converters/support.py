@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from jaxgraph.converters.context import Context
     from jaxgraph.ir.graph import Value
 
+NO_LOWERING = "the op has no lowering to XLA"
+
 
 class Dialect:
     """The ops that one model may use: ours, and the user's own by (domain, op type)."""
@@ -91,7 +93,7 @@ def _call_custom(function: Callable[..., Any], c: Context, /, *inputs: Value, **
 
 
 def _leave_to_host(c: Context, /, *inputs: Any, **attrs: Any) -> None:
-    raise NeedsHost("the op has no lowering to XLA")
+    raise NeedsHost(NO_LOWERING)
 
 
 _FUNCTION_BODY = Converter(expand_schema_function, structural=True)

@@ -17,10 +17,26 @@ if TYPE_CHECKING:
     from jaxgraph.provenance.dumps import annotate
     from jaxgraph.provenance.source_map import SourceMap
 
-__all__ = ["Error", "Model", "PerformanceWarning", "Program", "SourceMap", "annotate", "diff", "load"]
+__all__ = [
+    "Error",
+    "Model",
+    "PerformanceWarning",
+    "Program",
+    "SourceMap",
+    "annotate",
+    "diff",
+    "load",
+]
 
 # Imported on first use, so that the command's help does not wait for JAX.
-_HOMES = {"Model": "model", "Program": "program", "SourceMap": "provenance.source_map", "annotate": "provenance.dumps", "diff": "provenance.comparison", "load": "model"}
+_HOMES = {
+    "Model": "model",
+    "Program": "program",
+    "SourceMap": "provenance.source_map",
+    "annotate": "provenance.dumps",
+    "diff": "provenance.comparison",
+    "load": "model",
+}
 _SUBMODULES = ("backend", "ir", "rewrites")
 
 

@@ -1,4 +1,4 @@
-"""Writes files so that an interruption or a full disk leaves the old content, never half the new."""
+"""Writes files so that Ctrl-C or a full disk leaves the old content, never half the new."""
 
 from __future__ import annotations
 
@@ -37,3 +37,12 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
+
+
+def make_folder(path: PathLike) -> str:
+    """Returns its absolute path."""
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot make the folder {path}: {error.strerror}") from None
+    return os.path.abspath(path)

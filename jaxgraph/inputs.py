@@ -43,6 +43,16 @@ class Interface:
         self, examples: Mapping[str, Any], dims: Mapping[str, int]
     ) -> dict[str, DataType]:
         """The types of all inputs, from examples or shapes of some, and named dimensions."""
+        sizes = self.named_sizes(examples, dims)
+        given = self._example_types(examples)
+        return {
+            name: given[name] if name in given else _declared_type(name, declared, sizes)
+            for name, declared in self.declared.items()
+            if name in given or name in self.required
+        }
+
+    def named_sizes(self, examples: Mapping[str, Any], dims: Mapping[str, int]) -> dict[str, int]:
+        """The sizes that examples or shapes give the named dimensions, along with `dims`."""
         self._check_names(examples)
         names = self._dimension_names()
         for name, size in dims.items():
@@ -50,18 +60,15 @@ class Interface:
                 raise Error(f"no input has the dimension {name!r}.{did_you_mean(str(name), names)}")
             if not isinstance(size, int | np.integer) or size < 0:
                 raise Error(f"the dimension {name!r} must be a whole number, not {size!r}")
-        given = {name: _example_type(name, x, self.declared[name]) for name, x in examples.items()}
-        found = self._sizes(given)
+        found = self._sizes(self._example_types(examples))
         for name, size in dims.items():
             for other, input in found.get(name, {}).items():
                 if other != size:
                     raise Error(f"the dimension {name!r} is {size}, but {other} in input {input!r}")
-        sizes = {**{name: next(iter(seen)) for name, seen in found.items()}, **dims}
-        return {
-            name: given[name] if name in given else _declared_type(name, declared, sizes)
-            for name, declared in self.declared.items()
-            if name in given or name in self.required
-        }
+        return {**{name: next(iter(seen)) for name, seen in found.items()}, **dims}
+
+    def _example_types(self, examples: Mapping[str, Any]) -> dict[str, DataType]:
+        return {name: _example_type(name, x, self.declared[name]) for name, x in examples.items()}
 
     def conflicts(self, types: Mapping[str, DataType]) -> str:
         """A sentence for each named dimension on which the inputs disagree.
@@ -124,6 +131,10 @@ def _accept_tensor(name: str, data: Any, declared: Declared) -> Any:
     _check_shape(name, array.shape, declared)
     if declared.dtype is None or array.dtype == declared.dtype:
         return array
+    if isinstance(array, jax.core.Tracer):  # a jit with 64-bit mode off has narrowed it already
+        if is_float(array.dtype) and not is_float(declared.dtype):
+            raise Error(f"input {name!r} must be {declared.dtype}, not {array.dtype}")
+        return array.astype(declared.dtype)
     return _converted(name, np.asarray(array), declared.dtype)
 
 

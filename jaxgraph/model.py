@@ -6,16 +6,17 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxgraph.atomic import PathLike
 from jaxgraph.cache import Cache
 from jaxgraph.converters.files import Source, read_model
 from jaxgraph.converters.importer import NodeError
 from jaxgraph.converters.source import SourceModel
-from jaxgraph.converters.staging import DataType, type_of
+from jaxgraph.converters.staging import DataType, types_of
 from jaxgraph.converters.support import Dialect
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.functional import PureFunction
 from jaxgraph.inputs import Interface
 from jaxgraph.options import Options
 from jaxgraph.program import Program
@@ -23,6 +24,9 @@ from jaxgraph.rewrites.rules import Rule
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.stages import Stages
+
+if TYPE_CHECKING:
+    from jaxgraph.debug.diagnosis import Diagnosis
 
 _PROGRAMS_KEPT = 32
 
@@ -56,11 +60,10 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any], **compile_options: Any) -> dict[str, Any]:
         """NumPy arrays by output name. Compiles when the inputs' shapes or the options are new."""
-        options = _options(compile_options)
+        options = self._checked(compile_options)
         self._require_support()
         values = self._interface.accept(inputs)
-        types = {name: type_of(value) for name, value in values.items()}
-        return self._program(types, options).run(values)
+        return self._program(types_of(values), options).run(values)
 
     def compile(
         self,
@@ -110,6 +113,37 @@ class Model:
         types = self._interface.signature({} if inputs is None else inputs, dims or {})
         return self._program(types, options)
 
+    def diagnose(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        dims: Mapping[str, int] | None = None,
+        **compile_options: Any,
+    ) -> Diagnosis:
+        """What runs where, and why. It makes up the inputs that are not given, and runs the model.
+
+        A model that cannot run is no error here: the diagnosis says why.
+        """
+        from jaxgraph.debug.diagnosis import diagnose
+
+        return diagnose(self, inputs, dims or {}, compile_options)
+
+    def to_jax(self, **compile_options: Any) -> tuple[PureFunction, dict[str, Any]]:
+        """`fn, params`, where `fn(params, inputs, key=None)` gives `jax.Array`s by output name.
+
+        `params` has the trainable weights, by their ONNX names and in their ONNX layout.
+        """
+        options = self._checked(compile_options)
+        self._require_support()
+        function = PureFunction(self._source.graph, self._dialect, options)
+        return function, function.params()
+
+    @staticmethod
+    def _checked(options: Mapping[str, Any]) -> Options:
+        for name in options.keys() - _DEFAULT_OPTIONS.keys():
+            raise Error(f"there is no option {name!r}.{did_you_mean(name, _DEFAULT_OPTIONS)}")
+        return Options.of(**{**_DEFAULT_OPTIONS, **options})
+
     def _require_support(self) -> None:
         if not self._is_supported:
             self._dialect.require_support(self._source.graph.nodes)
@@ -140,9 +174,3 @@ _DEFAULT_OPTIONS = {
     for name, parameter in inspect.signature(Model.compile).parameters.items()
     if name not in ("self", "inputs", "dims")
 }
-
-
-def _options(given: Mapping[str, Any]) -> Options:
-    for name in given.keys() - _DEFAULT_OPTIONS.keys():
-        raise Error(f"there is no option {name!r}.{did_you_mean(name, _DEFAULT_OPTIONS)}")
-    return Options.of(**{**_DEFAULT_OPTIONS, **given})

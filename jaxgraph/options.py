@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jaxgraph.atomic import PathLike
+from jaxgraph.atomic import PathLike, make_folder
 from jaxgraph.errors import Error
 from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.rules import Rule
@@ -49,13 +48,5 @@ class Options:
         passes = pipeline.passes(resolved.platform, optimize, disable, rules)
         if dump_passes and dump_to is None:
             raise Error("dump_passes needs a folder to write to: give dump_to")
-        dump = None if dump_to is None else Dump(_made_folder(dump_to), dump_passes)
+        dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)
         return cls(resolved, tuple(passes), precision, symbols, strict, seed, dump)
-
-
-def _made_folder(path: PathLike) -> str:
-    try:
-        os.makedirs(path, exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot make the dump folder {path}: {error.strerror}") from None
-    return os.path.abspath(path)

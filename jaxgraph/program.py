@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,7 +25,8 @@ from jaxgraph.provenance.dumps import SOURCE_MAP_NAME
 from jaxgraph.provenance.profile import Profile
 from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
 from jaxgraph.runtime.executable import Executable
-from jaxgraph.stages import Call, Stage, Stages
+from jaxgraph.stage_report import log
+from jaxgraph.stages import Caller, Stage, Stages, Stopwatch
 
 
 class Program:
@@ -53,7 +55,7 @@ class Program:
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """`jax.Array`s by output name, without a copy to the host and without waiting."""
         outputs = self._execute(inputs)
-        if self._first.imported.rest is None and not self._first.imported.host_nodes:
+        if self._first.is_whole_model:
             return outputs
         return {name: _map_tensors(self._to_device, value) for name, value in outputs.items()}
 
@@ -87,7 +89,7 @@ class Program:
         return self._source_map(tuple(stage.executable for stage in self._compiled_stages()))
 
     def kernels(self, pattern: str | None = None) -> list[Kernel]:
-        """The instructions that do work; with a glob, those that it names, or whose node it names."""
+        """The instructions that do work, or those whose name or whose node fits a glob."""
         return self.source_map().kernels(pattern)
 
     def explain(self, node_id: str) -> Explanation:
@@ -99,11 +101,8 @@ class Program:
         if not isinstance(runs, int) or runs < 1:
             raise Error(f"runs must be 1 or more, not {runs!r}")
 
-        def call(stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
-            return stage.executable.for_profiling()(arrays, keys)
-
         def run() -> None:
-            jax.block_until_ready(self._execute(inputs, call))
+            jax.block_until_ready(self._execute(inputs, _ProfilingCaller()))
 
         run()
         events, wall_seconds = trace.record(run, runs)
@@ -135,21 +134,22 @@ class Program:
     def _text(self, text_of: Callable[[Stage], str]) -> str:
         return "\n".join(map(text_of, self._compiled_stages()))
 
-    def _execute(
-        self, inputs: Mapping[str, Any], call: Call | None = None
-    ) -> dict[str, Any]:
+    def _execute(self, inputs: Mapping[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         target = self._options.target
         if not target.can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
         values = self._interface.accept(inputs)
-        for name in values.keys() | self._types.keys():
+        for name in {**self._types, **values}:
+            if isinstance(values.get(name), jax.core.Tracer):
+                raise Error("a compiled program cannot be traced: use model.to_jax() inside JAX")
             given = type_of(values[name]) if name in values else "its default"
             if given != (expected := self._types.get(name, "its default")):
                 raise Error(
                     f"input {name!r} is {given}, but this program was compiled for {expected}. "
                     "Model.run compiles for whatever it is given."
                 )
-        results = self._stages.run(self._first, self._start, values, call)
+        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
+        results = self._stages.run(self._first, self._start, values, caller)
         return dict(zip(self._start.outputs, results, strict=True))
 
     def _to_device(self, tensor: Any) -> Any:
@@ -157,6 +157,11 @@ class Program:
             return tensor
         with jax.enable_x64(True):
             return jax.device_put(tensor, self._options.target.device)
+
+
+class _ProfilingCaller(Caller):
+    def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
+        return stage.executable.for_profiling()(arrays, keys)
 
 
 def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:

@@ -7,13 +7,15 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgraph.cache import Cache
 from jaxgraph.converters import host, host_loops
+from jaxgraph.converters.source import SourceNode
 from jaxgraph.converters.staging import (
     Answers,
     DataType,
@@ -23,7 +25,7 @@ from jaxgraph.converters.staging import (
     answers_key,
     import_stage,
     select,
-    type_of,
+    types_of,
 )
 from jaxgraph.converters.support import Dialect
 from jaxgraph.errors import Error, PerformanceWarning
@@ -33,44 +35,71 @@ from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.stage_report import StageReport, log
 
 _STAGES_KEPT = 256
 _VARIANTS_BEFORE_WARNING = 8
 
-_log = logging.getLogger("jaxgraph.diagnose")
-
-# Calls a stage's executable in the runner's place, with its arrays and its random keys.
-Call = Callable[["Stage", list[Any], np.ndarray | None], tuple[Any, ...]]
-
 
 class Stage:
-    def __init__(self, imported: ImportedStage, executable: Executable) -> None:
-        self.imported, self.executable = imported, executable
-        self.seconds: dict[str, float] = {}  # by compile phase
-        graph = imported.graph
+    def __init__(
+        self, imported: ImportedStage, executable: Executable, seconds: dict[str, float]
+    ) -> None:
+        self.imported, self.executable, self._seconds = imported, executable, seconds
+        self.is_whole_model = imported.rest is None and not imported.host_nodes
         # A stage that only hands its inputs to the host needs no XLA program.
-        is_between = imported.rest is not None or bool(imported.host_nodes)
-        self.is_empty = is_between and all(value.producer is None for value in graph.outputs)
+        only_forwards = all(value.producer is None for value in imported.graph.outputs)
+        self.is_empty = only_forwards and not self.is_whole_model
 
-    def compute(self, values: dict[str, Any], entropy: Entropy, call: Call | None) -> Answers:
+    def compute(self, values: dict[str, Any], entropy: Entropy, caller: Caller) -> Answers:
         """Run the XLA part. Adds its results to `values`, and returns the deciding values."""
-        imported, executable = self.imported, self.executable
+        imported = self.imported
         arrays = [select(values.__getitem__, slot) for slot in imported.inputs]
         if self.is_empty:
             outputs = tuple(arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs)
         else:
-            keys = entropy.next_keys() if executable.is_random else None
-            outputs = call(self, arrays, keys) if call else executable(arrays, keys)
+            keys = entropy.next_keys() if self.executable.is_random else None
+            outputs = caller.in_xla(self, arrays, keys)
         values.update(imported.strings)
         for name, result in imported.results.items():
-            values[name] = _gathered(result, outputs)
+            values[name] = gather(result, outputs)
         return {question: np.array(outputs[i]) for question, i in imported.questions.items()}
 
+    def report(self) -> StageReport:
+        return StageReport.of(self.imported, self.executable, self._seconds)
 
-def _gathered(result: Any, outputs: tuple[Any, ...]) -> Any:
+
+def gather(result: Any, outputs: tuple[Any, ...]) -> Any:
     if isinstance(result, list):
-        return [_gathered(each, outputs) for each in result]
+        return [gather(each, outputs) for each in result]
     return None if result is None else outputs[result]
+
+
+class Caller:
+    """Makes the calls of a run. A subclass can measure them, or make them differently."""
+
+    def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
+        return stage.executable(arrays, keys)
+
+    def on_host(self, node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
+        return host.evaluate(node, inputs)
+
+
+class Stopwatch(Caller):
+    """Waits for each stage, in order to time it."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[Stage, float] = {}
+        self.calls: collections.Counter[Stage] = collections.Counter()
+
+    def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
+        start = time.perf_counter()
+        outputs = jax.block_until_ready(super().in_xla(stage, arrays, keys))
+        seconds = time.perf_counter() - start
+        log.info("%s: run time: %.3f ms", stage.executable.name, seconds * 1e3)
+        self.seconds[stage] = self.seconds.get(stage, 0) + seconds
+        self.calls[stage] += 1
+        return outputs
 
 
 class Stages:
@@ -97,24 +126,22 @@ class Stages:
         return stage
 
     def run(
-        self, stage: Stage, frontier: Frontier, values: dict[str, Any], call: Call | None
+        self, stage: Stage, frontier: Frontier, values: dict[str, Any], caller: Caller
     ) -> list[Any]:
         """The frontier's outputs. `stage` is its first."""
         cause = ""
         while True:
-            answers = stage.compute(values, self._entropy, call)
+            answers = stage.compute(values, self._entropy, caller)
             for node in stage.imported.host_nodes:
-                self._run_on_host(node, values, call)
+                self._run_on_host(node, values, caller)
                 cause = node.source.id
             if (rest := stage.imported.rest) is None:
                 return [values[name] for name in frontier.outputs]
             values = {name: values[name] for name in rest.inputs}
             cause = next((id for id, _ in answers), cause)
-            stage = self.get(rest, _types(values), answers, cause)
+            stage = self.get(rest, types_of(values), answers, cause)
 
-    def _run_on_host(
-        self, node: HostNode, values: dict[str, Any], call: Call | None
-    ) -> None:
+    def _run_on_host(self, node: HostNode, values: dict[str, Any], caller: Caller) -> None:
         source = node.source
 
         def read(name: str) -> Any:
@@ -126,14 +153,14 @@ class Stages:
         def run_body(*arguments: Any) -> list[Any]:
             given = {**values, **dict(zip(source.subgraphs[0].inputs, arguments, strict=False))}
             inputs = {name: given[name] for name in node.body.inputs}
-            stage = self.get(node.body, _types(inputs), {}, source.id)
-            return self.run(stage, node.body, inputs, call)
+            stage = self.get(node.body, types_of(inputs), {}, source.id)
+            return self.run(stage, node.body, inputs, caller)
 
         if source.subgraphs:
             results = host_loops.drive(source, list(map(read, source.inputs)), run_body)
             values.update(zip(source.outputs, results, strict=False))
         else:
-            results = host.evaluate(source, [read(name) for name in source.inputs if name])
+            results = caller.on_host(source, [read(name) for name in source.inputs if name])
             values.update(zip(filter(None, source.outputs), results, strict=True))
 
     def _compile(
@@ -152,14 +179,17 @@ class Stages:
             precision=options.precision,
             symbols=options.symbols,
         )
-        stage = Stage(imported, executable)
-        stage.seconds = seconds
+        stage = Stage(imported, executable, seconds)
         if not stage.is_empty:
             with _timed(seconds, "lower"):
                 executable.lower()
             with _timed(seconds, "compile"):
                 executable.compile(options.dump)
             self._count_variant(frontier, cause)
+            for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():
+                log.info("%s: %s", executable.name, line)
+        for node in imported.host_nodes:
+            log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
 
     def _admit(self, nodes: list[HostNode]) -> None:
@@ -182,12 +212,8 @@ class Stages:
             )
 
 
-def _types(values: Mapping[str, Any]) -> dict[str, DataType]:
-    return {name: type_of(value) for name, value in values.items()}
-
-
 def _warn(message: str) -> None:
-    _log.info("%s", message)
+    log.info("%s", message)
     warnings.warn(message, PerformanceWarning, stacklevel=2)
 
 
@@ -196,4 +222,3 @@ def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     seconds[phase] = time.perf_counter() - start
-    _log.info("%s took %.3f s", phase, seconds[phase])

@@ -1,0 +1,55 @@
+"""The `jaxgraph` command. JAX is imported only once a command runs, so help is instant."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from jaxgraph.cli import inspecting, running
+from jaxgraph.cli.console import notice
+from jaxgraph.errors import Error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+for _command in (
+    running.demo,
+    running.run,
+    inspecting.show,
+    inspecting.kernels,
+    inspecting.explain,
+    inspecting.annotate,
+    running.profile,
+    inspecting.diff,
+    running.diagnose,
+):
+    app.command()(_command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"jaxgraph {version('jaxgraph')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run ONNX models on JAX and XLA, and see what became of every node."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: notice(f"warning: {message}")
+        try:
+            app(arguments, prog_name="jaxgraph")
+        except Error as error:
+            notice(f"error: {error}")
+            sys.exit(2)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.ir.constants import Constant, Initializer, Literal, Recipe
 from jaxgraph.ir.graph import Node
-from jaxgraph.ops.registry import OPS, as_tuple, onnx_semantics
+from jaxgraph.ops.registry import OPS, Array, as_tuple, onnx_semantics
 
 
 def recipes_for(node: Node, operands: Sequence[Constant]) -> list[Recipe]:
@@ -23,17 +24,38 @@ def recipes_for(node: Node, operands: Sequence[Constant]) -> list[Recipe]:
 
 
 def evaluate(constant: Constant) -> np.ndarray:
-    """The constant's content. Intermediate results are freed after their last use."""
+    """The constant's content."""
+    return _compute(constant, lambda weight: weight.array, _apply)
+
+
+def trace(constant: Constant, read: Callable[[Initializer], Array]) -> Array:
+    """The constant as JAX computes it from what `read` gives, so that gradients reach that."""
+
+    def apply(recipe: Recipe, operands: list[Array]) -> Array:
+        results = OPS[recipe.op].lower(*map(jnp.asarray, operands), **recipe.attrs)
+        return as_tuple(results)[recipe.index]
+
+    return _compute(constant, read, apply)
+
+
+def _compute(
+    constant: Constant,
+    read: Callable[[Initializer], Array],
+    apply: Callable[[Recipe, list[Array]], Array],
+) -> Array:
+    """Intermediate results are freed after their last use."""
     order = _operands_first(constant)
     uses_left = collections.Counter(
         operand for step in order if isinstance(step, Recipe) for operand in step.operands
     )
-    arrays: dict[Constant, np.ndarray] = {}
+    arrays: dict[Constant, Array] = {}
     for step in order:
-        if isinstance(step, Literal | Initializer):
+        if isinstance(step, Literal):
             arrays[step] = step.array
+        elif isinstance(step, Initializer):
+            arrays[step] = read(step)
         elif isinstance(step, Recipe):
-            arrays[step] = _apply(step, [arrays[operand] for operand in step.operands])
+            arrays[step] = apply(step, [arrays[operand] for operand in step.operands])
             for operand in step.operands:
                 uses_left[operand] -= 1
                 if not uses_left[operand]:

@@ -81,7 +81,7 @@ class _Alignment:
             return self._share_of_merged(op, best)
         return (best,)
 
-    def _candidates_by_dataflow(self, op: Op, upstream: tuple[Op, ...]) -> list[Op]:
+    def _candidates_by_dataflow(self, op: Op, upstream: tuple[Op, ...]) -> tuple[Op, ...]:
         following = unique(each for planned in upstream for each in planned.consumers)
         found = [each for each in following if may_compute(op.opcode, each.opcode)]
         if not found:  # XLA may have deleted an op in between, or swapped two
@@ -89,7 +89,7 @@ class _Alignment:
             found = [each for each in beyond if op.opcode == each.opcode]
         # It may be a further piece of what its operand began, as the sum after a split dot is.
         begun = [each for each in upstream if may_compute(op.opcode, each.opcode)]
-        return found + ([] if op.opcode in HEAVY else begun)
+        return tuple(found if op.opcode in HEAVY else found + begun)
 
     def _score(self, op: Op, planned: Op) -> float:
         """How well the two agree in themselves, in their operands and in their consumers."""
@@ -151,7 +151,11 @@ class _Alignment:
                 outside = set(each.sources).difference(absorbed)
                 is_bias = bool(outside) and outside <= spare and each.opcode in ("add", "multiply")
                 is_activation = not outside and each.opcode in allowed
-                if each not in absorbed and each not in self._recorded and (is_bias or is_activation):
+                if (
+                    each not in absorbed
+                    and each not in self._recorded
+                    and (is_bias or is_activation)
+                ):
                     absorbed.append(each)
         return tuple(absorbed)
 
@@ -199,7 +203,9 @@ class _Alignment:
             for planned in self._plan.ops
             if planned not in doers and not planned.is_constant
             if planned.opcode in HEAVY
-            or any(self._plan.idle_fates[t] == "unknown" and t not in placed for t in planned.tokens)
+            or any(
+                self._plan.idle_fates[t] == "unknown" and t not in placed for t in planned.tokens
+            )
         ]
         for order, side in ((reversed(leftovers), "consumers"), (leftovers, "sources")):
             for planned in (each for each in order if not doers.get(each)):

@@ -22,7 +22,9 @@ class Annotator:
     def __init__(self, source_map: SourceMap | None) -> None:
         self._map = source_map
         self._stages = {stage.module: stage for stage in source_map._stages} if source_map else {}
-        self._scopes = {t: ids for stage in self._stages.values() for t, ids in stage.scopes.items()}
+        self._scopes = {
+            t: ids for stage in self._stages.values() for t, ids in stage.scopes.items()
+        }
         self.ids = functools.cache(self._ids)
         self.doubts: dict[str, None] = {}
         self.found_names = False
@@ -66,7 +68,10 @@ class Annotator:
     def _compare(self, module: hlo.Module, attribution: Attribution, stage: StageMap) -> None:
         planned = stage.plan.ports
         parameters = [op for op in attribution.flow.ops if op.opcode == "parameter"]
-        if any(getattr(planned.get((op.opcode, op.primitive)), "size", 0) != op.size for op in parameters):
+        if any(
+            getattr(planned.get((op.opcode, op.primitive)), "size", 0) != op.size
+            for op in parameters
+        ):
             self.doubts["they were compiled for different input shapes"] = None
         mapped = {kernel.name.rpartition("/")[2] for kernel in stage.kernels}
         shared = sum(kernel.name in mapped for kernel in attribution.flow.kernels)

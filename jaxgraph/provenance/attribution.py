@@ -19,7 +19,7 @@ class Link(NamedTuple):
 
 
 class Attribution:
-    """`ids` gives the nodes whose work a scope stands for. Without a plan, names are all we have."""
+    """`ids` gives the nodes whose work a scope stands for. With no plan, only names count."""
 
     def __init__(
         self,
@@ -32,7 +32,9 @@ class Attribution:
         self._output_nodes = output_nodes or {}
         ops = self.flow.ops
         self._matches = align(ops, plan) if plan else _by_name_alone(ops)
-        self._heavy = set(self._nodes(op for op in (plan.ops if plan else ops) if op.opcode in HEAVY))
+        self._heavy = set(
+            self._nodes(op for op in (plan.ops if plan else ops) if op.opcode in HEAVY)
+        )
         self.ops_in: dict[Instruction, list[Op]] = defaultdict(list)
         for op in ops:
             for kernel in op.kernels:

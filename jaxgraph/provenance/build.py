@@ -54,7 +54,9 @@ def build(
     prefixes = [f"stage{index}/" if index else "" for index in range(len(stages))]
     maps = tuple(_stage_map(*pair, producers) for pair in zip(stages, prefixes, strict=True))
     for stage_map in maps:  # symbols that were added by hand
-        origins |= {id: Origin("") for ids in stage_map.scopes.values() for id in ids if id not in origins}
+        origins |= {
+            id: Origin("") for ids in stage_map.scopes.values() for id in ids if id not in origins
+        }
 
     kernels: dict[str, dict[str, bool]] = defaultdict(dict)  # id -> kernel -> whether inferred
     for kernel in (kernel for stage_map in maps for kernel in stage_map.kernels):
@@ -113,14 +115,24 @@ def _kind(kernel: hlo.Instruction, ops: list[Op]) -> str:
     if kernel.opcode in CONTROL or kernel.opcode == "call":
         return kernel.opcode
     opcodes = {op.opcode for op in ops}
-    notable = (*sorted(HEAVY), "custom-call", "sort", "scatter", "reduce-window", "reduce", "gather")
+    notable = (
+        *sorted(HEAVY),
+        "custom-call",
+        "sort",
+        "scatter",
+        "reduce-window",
+        "reduce",
+        "gather",
+    )
     if main := next((opcode for opcode in notable if opcode in opcodes), None):
         return main
     if kernel.opcode != "fusion":
         return kernel.opcode
     if any(op.computes for op in ops):
         return "elementwise"
-    return next((opcode for opcode in sorted(MOVES, reverse=True) if opcode in opcodes), "broadcast")
+    return next(
+        (opcode for opcode in sorted(MOVES, reverse=True) if opcode in opcodes), "broadcast"
+    )
 
 
 def _verdicts(
@@ -174,7 +186,9 @@ def _node_verdicts(
             yield node, ("unknown", "the program was compiled with symbols=False")
         else:
             # JAX traces nothing for a no-op, and drops what a body computes for no one.
-            untraced = "folded" if node in constant else "view" if node.op == "reshape" else "removed"
+            untraced = (
+                "folded" if node in constant else "view" if node.op == "reshape" else "removed"
+            )
             fate = plan.idle_fates.get(stage.scopes.get(node, ""), untraced)
             yield node, (fate, _BY_XLA[fate])
         for body in node.bodies:
@@ -190,7 +204,9 @@ def _roll_up_calls(
 ) -> None:
     """An inlined call, or an If whose branch was inlined, shares the lot of what it held."""
     ledgers = [graph.ledger for graph in graphs]
-    inlined = {id for each in ledgers for id, left in each.departures.items() if left.reason == "inlined"}
+    inlined = {
+        id for each in ledgers for id, left in each.departures.items() if left.reason == "inlined"
+    }
     inlined |= {id for id in origins if all(id not in each.origins for each in ledgers)}
     for id in origins:
         if id not in verdicts:

@@ -72,7 +72,9 @@ def diff(a: _HasSourceMap | SourceMap | PathLike, b: _HasSourceMap | SourceMap |
         raise Error("the two programs have no ONNX node in common: they are of different models")
     op_types = {node.id: node.op_type for each in maps for node in each.nodes()}
     absent = Placement("absent")
-    changes = [Change(id, op, left.get(id, absent), right.get(id, absent)) for id, op in op_types.items()]
+    changes = [
+        Change(id, op, left.get(id, absent), right.get(id, absent)) for id, op in op_types.items()
+    ]
     different = tuple(change for change in changes if _essence(change.a) != _essence(change.b))
     return Diff(different, (len(maps[0].kernels()), len(maps[1].kernels())))
 

@@ -57,7 +57,7 @@ def unique(items: Iterable[Any]) -> tuple[Any, ...]:
 
 def innermost(op_name: str) -> tuple[tuple[str, ...], str]:
     """The scopes that did the work, and JAX's primitive. XLA joins folded names with `;`."""
-    tokens, end = [], 0
+    tokens, end = list[str](), 0
     for scope in scopes.decode(op_name):
         start = op_name.index(scope.token, end)
         if tokens and ";" not in op_name[end:start]:
@@ -110,7 +110,9 @@ class _Flattener:
             if instruction.opcode != "parameter":
                 values[instruction] = self._instruction(instruction, operands, place)
             elif arguments is None:
-                values[instruction] = op = Op("parameter", [], instruction.size, (), instruction.argument)
+                values[instruction] = op = Op(
+                    "parameter", [], instruction.size, (), instruction.argument
+                )
                 self.flow.ops.append(op)
             else:
                 values[instruction] = _element(arguments, instruction.argument)

@@ -38,7 +38,11 @@ def annotate(
     if not isinstance(hlo, str | os.PathLike):
         raise Error(f"expected HLO text or a path, not {type(hlo).__name__}")
     result: str | dict[str, str]
-    if isinstance(hlo, str) and not os.path.exists(hlo) and ("\n" in hlo or " = " in hlo or not hlo):
+    if (
+        isinstance(hlo, str)
+        and not os.path.exists(hlo)
+        and ("\n" in hlo or " = " in hlo or not hlo)
+    ):
         annotator = Annotator(source_map)
         result = annotator.annotate(hlo)
     elif os.path.isdir(hlo):
@@ -50,7 +54,9 @@ def annotate(
         result = _annotate_file(Path(hlo), _read(Path(hlo)), annotator, None)
     if annotator.doubts:
         reasons = "; ".join(annotator.doubts)
-        warnings.warn(f"the dump and the source map do not belong together: {reasons}", stacklevel=2)
+        warnings.warn(
+            f"the dump and the source map do not belong together: {reasons}", stacklevel=2
+        )
     elif not annotator.found_names:
         warnings.warn("the text has no ONNX names: it lacks jaxgraph's scopes", stacklevel=2)
     return result
@@ -88,7 +94,9 @@ def _annotate_folder(folder: Path, annotator: Annotator) -> dict[str, str]:
         texts = {path: text for path, text in texts.items() if _is_module(path, text)}
         annotated |= _annotate_series(texts, annotator)
     if not annotated:
-        raise Error(f"{folder} holds no HLO text. On a hit in JAX's compilation cache, XLA dumps none")
+        raise Error(
+            f"{folder} holds no HLO text. On a hit in JAX's compilation cache, XLA dumps none"
+        )
     return annotated
 
 

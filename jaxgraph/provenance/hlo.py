@@ -134,7 +134,9 @@ def _add_instruction(computation: Computation, start: re.Match[str], line: str, 
     if named := _OP_NAME.search(attributes):
         op_name, attributes = named[1], attributes[: named.start()] + attributes[named.end() :]
     names = [] if call[1] == "constant" else _OPERAND.findall(argument)
-    operands = [computation.instructions[name] for name in names if name in computation.instructions]
+    operands = [
+        computation.instructions[name] for name in names if name in computation.instructions
+    ]
     shape = line[start.end() : call.start()]
     instruction = Instruction(start[2], call[1], shape, operands, argument, attributes, op_name, at)
     computation.instructions[instruction.name] = instruction

@@ -63,7 +63,13 @@ class Plan:
     def to_json(self, tokens: dict[str, int]) -> list[list[Any]]:
         index = {op: position for position, op in enumerate(self.ops)}
         return [
-            [op.opcode, op.primitive, op.size, [tokens[t] for t in op.tokens], [index[i] for i in op.inputs]]
+            [
+                op.opcode,
+                op.primitive,
+                op.size,
+                [tokens[t] for t in op.tokens],
+                [index[i] for i in op.inputs],
+            ]
             for op in self.ops
         ]
 
@@ -86,7 +92,13 @@ def _identity(op: Op) -> Hashable:
         return instruction  # its text does not say all that it is
     content = instruction.argument if op.opcode == "constant" else ""
     reducer = op.primitive if "to_apply=" in instruction.attributes else ""
-    return op.opcode, instruction.shape, content, reducer, _INCIDENTAL.sub("", instruction.attributes)
+    return (
+        op.opcode,
+        instruction.shape,
+        content,
+        reducer,
+        _INCIDENTAL.sub("", instruction.attributes),
+    )
 
 
 def _kind(op: Op) -> str:

@@ -39,7 +39,7 @@ class Share:
 
 
 class Profile:
-    """All times are means for one run. Kernels that overlap can add up to more than the wall time."""
+    """Times are means for one run. Kernels that overlap can add up to more than the wall time."""
 
     def __init__(
         self, source_map: SourceMap, events: Sequence[Event], wall_seconds: float, runs: int
@@ -86,7 +86,9 @@ class Profile:
 
         def paths(node: Explanation) -> list[str]:
             parts = node.module.split("/")
-            return [path for end in range(len(parts)) if (path := "/".join(parts[: end + 1]))] or ["/"]
+            return [path for end in range(len(parts)) if (path := "/".join(parts[: end + 1]))] or [
+                "/"
+            ]
 
         return self._roll_up(paths)
 
@@ -126,7 +128,9 @@ class Profile:
     def to_perfetto(self, path: atomic.PathLike | None = None) -> str:
         """The timeline of all runs, in the JSON trace format that ui.perfetto.dev opens."""
         nodes = {kernel.name: kernel.nodes for kernel in self.kernels}
-        tracks = {track: i for i, track in enumerate(dict.fromkeys(e.track for _, e in self._events))}
+        tracks = {
+            track: i for i, track in enumerate(dict.fromkeys(e.track for _, e in self._events))
+        }
         threads = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": index, "args": {"name": track}}
             for track, index in tracks.items()
@@ -154,7 +158,9 @@ class Profile:
 
 def _by_kernel(source_map: SourceMap, events: Sequence[Event]) -> list[tuple[str, Event]]:
     """Leaves out what other threads of the process ran meanwhile."""
-    prefixes = {stage.module: f"stage{i}/" if i else "" for i, stage in enumerate(source_map._stages)}
+    prefixes = {
+        stage.module: f"stage{i}/" if i else "" for i, stage in enumerate(source_map._stages)
+    }
     prefixes[""] = ""
     ours = (event for event in events if event.module in prefixes)
     return [(prefixes[event.module] + event.instruction, event) for event in ours]

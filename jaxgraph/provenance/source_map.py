@@ -1,4 +1,4 @@
-"""Which ONNX nodes are in each kernel, and what became of each node. docs/source-map.md has its format."""
+"""The nodes of each kernel and the fate of each node. docs/source-map.md has the format."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import json
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,7 +56,9 @@ class Explanation:
         fate = "of unknown fate" if self.fate == "unknown" else _PHRASES.get(self.fate, self.fate)
         sentence = f"{printable(self.id)} ({printable(self.op_type)}) is {fate}"
         if where:
-            sentence += f"{' in' if self.fate == 'computed' else ', and is served by'} {', '.join(where)}"
+            sentence += (
+                f"{' in' if self.fate == 'computed' else ', and is served by'} {', '.join(where)}"
+            )
         if self.reason:
             sentence += f": {printable(self.reason)}"
         return sentence + (f". Rules: {', '.join(self.rules)}." if self.rules else ".")
@@ -95,7 +97,7 @@ class SourceMap:
         return [kernel for kernel in kernels if kernel.name in names]
 
     def nodes(self, pattern: str | None = None) -> list[Explanation]:
-        """All nodes in the model's order, or those whose id, or one of whose kernels, fits a glob."""
+        """All nodes in the model's order, or those whose id or whose kernel fits a glob."""
         if pattern is None:
             return list(self._nodes.values())
         names, ids = self._find(pattern)
@@ -156,7 +158,14 @@ class SourceMap:
             )
         try:
             return cls._from_json(document)
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        except (
+            KeyError,
+            IndexError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+        ) as error:
             raise Error(f"the source map {path} is damaged: {error!r}") from None
 
     @classmethod
@@ -171,7 +180,9 @@ class SourceMap:
         return loaded
 
     def __repr__(self) -> str:
-        return f"<SourceMap of {len(self._nodes)} nodes in {len(self._kernels)} {self.target} kernels>"
+        return (
+            f"<SourceMap of {len(self._nodes)} nodes in {len(self._kernels)} {self.target} kernels>"
+        )
 
 
 def _matching(names: Iterable[str], pattern: str) -> set[str]:
@@ -206,13 +217,16 @@ def _record(kind: type[_Record], row: Mapping[str, Any]) -> _Record:
     """Keys that it does not know are passed over, so that a later release may add some."""
     values = {}
     for name, type in _field_types(kind).items():
-        values[name] = _strings(row[name]) if typing.get_origin(type) is tuple else row[name]
-        if not isinstance(values[name], typing.get_origin(type) is tuple and tuple or type):
-            raise TypeError(f"{name} is {values[name]!r}")
+        if typing.get_origin(type) is tuple:
+            values[name] = _strings(row[name])
+        elif isinstance(row[name], type):
+            values[name] = row[name]
+        else:
+            raise TypeError(f"{name} is {row[name]!r}")
     return kind(**values)
 
 
-_field_types = functools.cache(typing.get_type_hints)
+_field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def _strings(items: Any) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ _KEYS = TensorType(np.uint32, (2, 2))
 
 @dataclass(frozen=True, eq=False)
 class Dump:
-    """Where XLA is to write its modules. No two are equal, so a program with one is never reused."""
+    """Where XLA writes its modules. No two are equal, so a program with one is never reused."""
 
     folder: str
     passes: bool

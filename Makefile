@@ -1,0 +1,55 @@
+# Each target makes the environment that it needs. `make test PYTHON=python3.12` picks a Python.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= test,models,lint
+BIN := $(VENV)/bin
+EXPORT_VENV ?= .venv-export
+
+comma := ,
+BASE := $(VENV)/.installed
+FULL := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
+
+.PHONY: demo test lint docs models test-models benchmark
+
+demo: $(BASE)
+	$(BIN)/jaxgraph demo
+
+test: $(FULL)
+	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(FULL)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy jaxgraph
+	$(BIN)/lint-imports
+
+docs: $(FULL)
+	$(BIN)/python docs/generate.py
+
+models: $(EXPORT_VENV)/.installed
+	$(EXPORT_VENV)/bin/python -m benchmarks.export
+
+test-models: $(FULL) models
+	$(BIN)/pytest -m models $(ARGS)
+
+benchmark: $(FULL) models
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.symbols
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(BASE): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(FULL): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@ $(BASE)
+
+# PyTorch only exports the models, so it has an environment of its own.
+$(EXPORT_VENV)/.installed: benchmarks/requirements.txt
+	$(PYTHON) -m venv $(EXPORT_VENV)
+	$(EXPORT_VENV)/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,42 @@
+"""Timing that is fair between peers: one process, the same threads, calls interleaved."""
+
+from __future__ import annotations
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import jax
+import onnxruntime
+
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe_machine() -> str:
+    cpu = platform.processor() or platform.machine()
+    return f"{THREADS} cores ({cpu}), JAX {jax.__version__}, ONNX Runtime {onnxruntime.__version__}"
+
+
+def onnx_runtime(path: Path) -> onnxruntime.InferenceSession:
+    """With all of its optimizations, and as many threads as XLA takes."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.log_severity_level = 3
+    # Otherwise its idle threads spin, and take the cores from whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def race(calls: Mapping[str, Callable[[], object]], rounds: int = 25) -> dict[str, float]:
+    """The median time of each call, after three rounds that warm up."""
+    times = [{name: seconds(call) for name, call in calls.items()} for _ in range(3 + rounds)]
+    return {name: statistics.median(row[name] for row in times[3:]) for name in calls}

@@ -1,0 +1,3 @@
+from jaxgraph.cli import main
+
+main()

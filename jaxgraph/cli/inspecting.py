@@ -1,0 +1,153 @@
+"""The commands that look into a compiled program, a saved source map or a dump."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import jaxgraph
+from jaxgraph import atomic
+from jaxgraph.cli import console
+from jaxgraph.cli.running import ModelFile
+from jaxgraph.cli.settings import Settings, with_settings
+from jaxgraph.errors import Error
+
+if TYPE_CHECKING:
+    from jaxgraph import SourceMap
+
+Subject = Annotated[Path, Argument(help="An ONNX file, or a saved source map.", show_default=False)]
+_PATTERN_HELP = "A node's id, a kernel's name, or a glob over either."
+
+
+class Form(enum.StrEnum):
+    ONNX = "onnx"
+    IMPORTED = "imported"
+    IR = "ir"
+    STABLEHLO = "stablehlo"
+    HLO = "hlo"
+
+
+@with_settings
+def show(
+    model: ModelFile,
+    settings: Settings,
+    form: Annotated[
+        Form, Argument(help="`imported` is the IR before the rewrites, and `ir` after.")
+    ] = Form.IR,
+) -> None:
+    """Print a model as ONNX, IR, StableHLO or XLA's optimized HLO."""
+    from jaxgraph.views.onnx_listing import listing
+
+    if form is Form.ONNX:
+        return console.show(listing(jaxgraph.load(model)._source.graph))
+    if form is Form.IMPORTED:
+        settings = dataclasses.replace(settings, optimize=False)
+    program = settings.compile_whole(model)
+    texts = {Form.STABLEHLO: program.stablehlo, Form.HLO: program.hlo}
+    console.show(texts[form]() if form in texts else str(program.graph))
+
+
+@with_settings
+def kernels(
+    subject: Subject,
+    settings: Settings,
+    pattern: Annotated[str | None, Argument(help=_PATTERN_HELP)] = None,
+    save: Annotated[Path | None, Option(help="Also write the source map to this file.")] = None,
+) -> None:
+    """List XLA's kernels, each with its ONNX nodes."""
+    from jaxgraph.views import tables
+
+    source_map = _source_map(subject, settings)
+    console.show(tables.kernels(source_map.kernels(pattern)))
+    if save is not None:
+        if save.exists() and save.samefile(subject):
+            raise Error(f"{save} is the input: choose another file")
+        source_map.save(save)
+
+
+@with_settings
+def explain(
+    subject: Subject,
+    settings: Settings,
+    pattern: Annotated[str | None, Argument(help=_PATTERN_HELP)] = None,
+) -> None:
+    """Say what became of ONNX nodes."""
+    console.show("\n".join(map(str, _source_map(subject, settings).nodes(pattern))))
+
+
+def annotate(
+    hlo: Annotated[Path, Argument(help="An HLO or StableHLO file, a dump folder, or - for stdin.")],
+    source_map: Annotated[
+        Path | None, Option("--source-map", "--map", help="The program's source map.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A file, or a folder for a folder.")
+    ] = None,
+) -> None:
+    """Put the ONNX names on each instruction of a dump."""
+    if output is not None and output.exists():
+        for given in (each for each in (hlo, source_map) if each and each.exists()):
+            if output.samefile(given):
+                raise Error(f"{output} is the input, which annotation never overwrites")
+    text = sys.stdin.buffer.read().decode(errors="replace") + "\n" if str(hlo) == "-" else None
+    result = jaxgraph.annotate(hlo if text is None else text, source_map)
+    if isinstance(result, str):
+        return console.show(result) if output is None else atomic.write_text(output, result)
+    if output is None:
+        return console.show("\n".join(f"// {name}\n{each}" for name, each in result.items()))
+    files = {output / name.removesuffix(".gz"): each for name, each in result.items()}
+    inputs = {path.resolve() for path in hlo.iterdir()}
+    if clash := next((path for path in files if path.resolve() in inputs), None):
+        raise Error(f"{clash} is an input, which annotation never overwrites")
+    atomic.make_folder(output)
+    for path, each in files.items():
+        atomic.write_text(path, each)
+    console.notice(f"wrote {len(files)} files to {output}")
+
+
+@with_settings
+def diff(
+    a: Subject,
+    settings: Settings,
+    b: Annotated[Path | None, Argument(help="The same. Default: the first again.")] = None,
+    target_b: Annotated[str | None, Option(help="The second one's target.")] = None,
+    disable_b: Annotated[
+        list[str] | None, Option(metavar="RULE", help="Skip a rule in the second one.")
+    ] = None,
+    unoptimized_b: Annotated[
+        bool, Option("--no-optimize-b", help="Skip all rewrites in the second one.")
+    ] = False,
+) -> None:
+    """Compare two programs by ONNX node: what fuses differently."""
+    from jaxgraph.views import tables
+
+    other = dataclasses.replace(
+        settings,
+        target=target_b or settings.target,
+        disable=[*(settings.disable or ()), *(disable_b or ())] or None,
+        optimize=settings.optimize and not unoptimized_b,
+    )
+    if other == settings and b is None:
+        raise Error("give a second file, or one of --target-b, --disable-b and --no-optimize-b")
+    maps = _source_map(a, settings), _source_map(b or a, other)
+    titles = f"A ({maps[0].target})", f"B ({maps[1].target})"
+    console.show(tables.diff(jaxgraph.diff(*maps), titles))
+
+
+def _source_map(subject: Path, settings: Settings) -> SourceMap:
+    if _is_json(subject):
+        return jaxgraph.SourceMap.load(subject)
+    return settings.compile_whole(subject).source_map()
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return path.suffix.lower() == ".json" or file.read(1) == b"{"
+    except OSError:
+        return False  # loading it as a model says what is wrong

@@ -1,0 +1,130 @@
+"""The options that every command on a model shares: its inputs, and how it is compiled."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import jaxgraph
+from jaxgraph.cli import arrays
+from jaxgraph.cli.console import notice
+from jaxgraph.errors import Error
+
+if TYPE_CHECKING:
+    from jaxgraph import Model, Program
+
+_inputs = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
+_compiling = functools.partial(Option, rich_help_panel="Compiling", show_default=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    input: Annotated[
+        list[str] | None,
+        _inputs(
+            "--input", "-i", metavar="[NAME=]FILE", help="An .npz or .npy file. Default: random."
+        ),
+    ] = None
+    dim: Annotated[
+        list[str] | None, _inputs(metavar="NAME=SIZE", help="A named dimension. Default: 1.")
+    ] = None
+    shape: Annotated[
+        list[str] | None, _inputs(metavar="NAME=1,3,224", help="The shape of a random input.")
+    ] = None
+    seed: Annotated[int, _inputs(min=0, help="For random inputs and random ops. Default: 0.")] = 0
+    target: Annotated[
+        str | None, _compiling(help="cpu or gpu; or h100 or a100, which only compile.")
+    ] = None
+    precision: Annotated[str | None, _compiling(help="highest turns a GPU's TF32 off.")] = None
+    optimize: Annotated[bool, _compiling(help="Run the rewrites. Default: yes.")] = True
+    disable: Annotated[list[str] | None, _compiling(metavar="RULE", help="Skip a rule.")] = None
+    strict: Annotated[bool, _compiling("--strict", help="Refuse the onnx.reference fall-back.")] = (
+        False
+    )
+    dump_to: Annotated[Path | None, _compiling(help="Write XLA's dump to this folder.")] = None
+    dump_passes: Annotated[bool, _compiling("--dump-passes", help="Dump after each pass.")] = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        names = ("target", "precision", "optimize", "strict", "seed", "dump_to", "dump_passes")
+        return {name: getattr(self, name) for name in names} | {"disable": self.disable or ()}
+
+    @property
+    def dims(self) -> dict[str, int]:
+        return {name: _integer(size, name) for name, size in _pairs(self.dim, "--dim")}
+
+    def given(self, model: Model) -> dict[str, Any]:
+        """The arrays and shapes on the command line."""
+        given: dict[str, Any] = {
+            name: tuple(_integer(size, name) for size in sizes.replace("x", ",").split(",") if size)
+            for name, sizes in _pairs(self.shape, "--shape")
+        }
+        for item in self.input or ():
+            is_named = "=" in item and not os.path.exists(item)
+            name, _, file = item.partition("=") if is_named else ("", "", item)
+            given |= arrays.read(Path(file), name, list(model._interface.required))
+        return given
+
+    def feed(self, model: Model) -> dict[str, Any]:
+        from jaxgraph import examples
+
+        given = self.given(model)
+        if self.input and not self.shape:
+            model._interface.accept(given)  # real data is never mixed with random data unasked
+        inputs, assumed = examples.complete(model._interface, given, self.dims, self.seed)
+        if assumed:
+            notice(f"note: taken to be 1: {', '.join(assumed)}. Set them with --dim or --shape.")
+        return inputs
+
+    def compile(self, path: Path) -> tuple[Program, dict[str, Any]]:
+        model = jaxgraph.load(path)
+        model._require_support()
+        feed = self.feed(model)
+        return model.compile(feed, **self.options), feed
+
+    def compile_whole(self, path: Path) -> Program:
+        """With all of its stages, which takes a run if there are several."""
+        program, feed = self.compile(path)
+        if not program._options.target.can_run:
+            notice("note: compiled without autotuning, so a real card may pick other kernels.")
+        elif not program._first.is_whole_model:
+            program.run(feed)
+        return program
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread a command's `settings` parameter into one option for each field."""
+    own = inspect.signature(command, eval_str=True).parameters
+    shared = inspect.signature(Settings, eval_str=True).parameters
+
+    @functools.wraps(command)
+    def spread(**arguments: Any) -> None:
+        settings = Settings(**{name: arguments.pop(name) for name in shared})
+        command(**arguments, settings=settings)
+
+    parameters = [*(each for each in own.values() if each.name != "settings"), *shared.values()]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {each.name: each.annotation for each in parameters}
+    return spread
+
+
+def _pairs(items: list[str] | None, flag: str) -> list[tuple[str, str]]:
+    pairs = [item.rpartition("=")[::2] for item in items or ()]
+    for name, value in pairs:
+        if not name:
+            raise Error(f"{flag} takes NAME=VALUE, not {value!r}")
+    return pairs
+
+
+def _integer(text: str, name: str) -> int:
+    if not text.strip().isdecimal():
+        raise Error(f"the size of {name!r} must be a whole number, not {text!r}")
+    return int(text)

@@ -1,0 +1,1 @@
+"""Finding out why a model is slow or wrong. Private."""

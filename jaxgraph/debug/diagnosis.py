@@ -1,0 +1,166 @@
+"""What of a model runs where, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxgraph import examples
+from jaxgraph.converters.source import SourceGraph, SourceNode, walk
+from jaxgraph.converters.support import NO_LOWERING
+from jaxgraph.errors import Error, PerformanceWarning
+from jaxgraph.ir.constants import Initializer
+from jaxgraph.ir.ledger import Decline
+from jaxgraph.ir.printer import printable
+from jaxgraph.stage_report import StageReport, log
+from jaxgraph.stages import Stopwatch
+
+if TYPE_CHECKING:
+    from jaxgraph.model import Model
+    from jaxgraph.program import Program
+
+
+@dataclass(frozen=True)
+class OutsideNode:
+    """A node that XLA does not run. `place` is "host", or "unsupported" if nothing can run it."""
+
+    id: str
+    op_type: str
+    place: str
+    reason: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.id} ({self.op_type}), {self.place}: {self.reason}")
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """`error` says why the model did not compile or run, and then `xla_flop_fraction` is None."""
+
+    node_count: int
+    outside: tuple[OutsideNode, ...]
+    xla_flop_fraction: float | None
+    weight_bytes: int
+    stages: tuple[StageReport, ...]
+    assumed: tuple[str, ...]  # the dimensions that were taken to be 1
+    error: str | None
+
+    @property
+    def xla_fraction(self) -> float:
+        """The share of ONNX nodes that need nothing but XLA."""
+        return 1 - len(self.outside) / max(self.node_count, 1)
+
+    @property
+    def declines(self) -> tuple[Decline, ...]:
+        return tuple(decline for stage in self.stages for decline in stage.declines)
+
+    @property
+    def summary(self) -> str:
+        inside, flops = self.node_count - len(self.outside), self.xla_flop_fraction
+        share = "" if flops is None else f" and {flops:.1%} of the FLOPs"
+        return f"XLA runs {inside} of {self.node_count} nodes ({self.xla_fraction:.1%}){share}"
+
+    def __str__(self) -> str:
+        lines = [f"{self.summary}.", f"The model has {self.weight_bytes:,} bytes of weights."]
+        if self.assumed:
+            lines.append(f"Taken to be 1: {', '.join(map(printable, self.assumed))}.")
+        if self.outside:
+            lines += ["", "Outside XLA:", *(f"  {node}" for node in self.outside)]
+        for index, stage in enumerate(self.stages):
+            lines += ["", f"Stage {index}:", *(f"  {line}" for line in stage.lines())]
+        return "\n".join([*lines, "", f"It cannot run: {self.error}"] if self.error else lines)
+
+    def __repr__(self) -> str:
+        return f"<Diagnosis: {self.summary}>"
+
+
+class _Meter(Stopwatch):
+    """Also counts the elements that host nodes read and write, which stand in for their FLOPs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.host_elements = 0
+
+    def on_host(self, node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
+        results = super().on_host(node, inputs)
+        sizes = [sum(map(np.size, jax.tree.leaves(each))) for each in (inputs, results)]
+        self.host_elements += max(sizes)
+        return results
+
+
+def diagnose(
+    model: Model, inputs: Mapping[str, Any] | None, dims: Mapping[str, int], options: dict[str, Any]
+) -> Diagnosis:
+    graph, dialect = model._source.graph, model._dialect
+    nodes = {node.id: node for node in walk(graph.nodes)}
+    outside = {}
+    for id, node in nodes.items():
+        if complaint := dialect.complaint(node):
+            outside[id] = OutsideNode(id, node.op_type, "unsupported", complaint)
+        elif dialect.needs_host(node):
+            outside[id] = OutsideNode(id, node.op_type, "host", NO_LOWERING)
+
+    # What the user got wrong is raised. What the model does is reported.
+    model._interface.named_sizes({} if inputs is None else inputs, dims)
+    can_run = model._checked(options).target.can_run
+    program, meter, assumed, error = None, _Meter(), list[str](), None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PerformanceWarning)
+        try:
+            feed, assumed = examples.complete(model._interface, inputs or {}, dims)
+            program = model.compile(feed, **options)
+            if can_run:
+                program.run(feed)  # compiles the later stages, and puts the weights in place
+                program._execute(feed, meter)
+        except Error as failure:
+            error = str(failure)
+
+    for stage in program._stages.latest.values() if program else ():
+        for each in stage.imported.host_nodes:
+            id = each.source.id
+            while id not in nodes:  # it comes from the function body of an op's schema
+                id = id.rpartition("/")[0]
+            outside[id] = OutsideNode(id, nodes[id].op_type, "host", each.reason)
+    diagnosis = Diagnosis(
+        len(nodes),
+        tuple(outside.values()),
+        _flop_fraction(program, meter)
+        if program and not error and (can_run or not outside)
+        else None,
+        _weight_bytes(graph),
+        _stage_reports(program, meter) if program else (),
+        tuple(assumed),
+        error,
+    )
+    for line in (diagnosis.summary, *diagnosis.outside):
+        log.info("%s", line)
+    return diagnosis
+
+
+def _stage_reports(program: Program, meter: _Meter) -> tuple[StageReport, ...]:
+    return tuple(
+        dataclasses.replace(stage.report(), run_seconds=meter.seconds.get(stage))
+        for stage in program._compiled_stages()
+    )
+
+
+def _flop_fraction(program: Program, meter: _Meter) -> float:
+    if not meter.host_elements:
+        return 1.0
+    pairs = zip(program._compiled_stages(), program.source_map()._stages, strict=True)
+    in_xla = sum(
+        meter.calls[stage] * kernel.flops for stage, each in pairs for kernel in each.kernels
+    )
+    return in_xla / (in_xla + meter.host_elements)
+
+
+def _weight_bytes(graph: SourceGraph) -> int:
+    graphs = (graph, *(each for node in walk(graph.nodes) for each in node.subgraphs))
+    constants = (constant for each in graphs for constant in each.constants.values())
+    return sum(constant.type.nbytes for constant in constants if isinstance(constant, Initializer))

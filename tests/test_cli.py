@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from jaxgraph import cli
+from tests.provenance.networks import demo
+from tests.provenance.test_names import chain
+from tests.support import assert_same, floats, oracle, parse
+
+SUM = "g (float[batch,3] a, float[batch,3] b) => (float[batch,3] file) { [sum] file = Add(a, b) }"
+
+
+@pytest.fixture
+def jaxgraph(capsys, tmp_path, monkeypatch):
+    """Runs the command in a folder with two models, and returns its output."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(demo()[0], "demo.onnx")
+    onnx.save(parse(SUM), "sum.onnx")
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as exit:
+            cli.main(line.split())
+        captured = capsys.readouterr()
+        assert (exit.value.code or 0) == status, captured.err
+        return captured.err if status else captured.out
+
+    return run
+
+
+def test_demo_shows_each_node_with_its_fate_and_kernel(jaxgraph):
+    rows = {line.split()[0]: line.split()[1:] for line in jaxgraph("demo").splitlines() if line}
+    assert {node.name for node in demo()[0].graph.node} <= set(rows)
+    assert rows["stem/BatchNorm"][::2] == ["computed", "batch_norm_into_conv"]
+    assert rows["head/Identity"] == ["removed"]
+
+
+def test_run_with_files(jaxgraph):
+    feed = {"a": floats(2, 3), "b": floats(2, 3, seed=1)}
+    np.savez("feed.npz", **feed)
+    np.save("a.npy", feed["a"])
+    np.save("other.npy", feed["b"])
+    for inputs in ("-i feed.npz", "-i a.npy --input b=other.npy"):
+        assert "f32[2,3]" in jaxgraph(f"run sum.onnx {inputs} -o out.npz")
+        assert_same(dict(np.load("out.npz")), oracle("sum.onnx", feed))
+
+
+def test_run_with_seeded_random_inputs(jaxgraph):
+    first = jaxgraph("run sum.onnx --dim batch=5")
+    assert "f32[5,3]" in first
+    assert (
+        first
+        == jaxgraph("run sum.onnx --shape a=5,3")
+        != jaxgraph("run sum.onnx --dim batch=5 --seed 1")
+    )
+
+
+@pytest.mark.parametrize(
+    ("form", "present", "absent"),
+    [
+        ("onnx", "= BatchNormalization(", "%"),
+        ("imported", "= batch_norm[", "gelu["),
+        ("ir", "= gelu[", "batch_norm["),
+        ("stablehlo", "stablehlo.convolution", "ENTRY"),
+        ("hlo", "ENTRY", "stablehlo."),
+    ],
+)
+def test_show(jaxgraph, form, present, absent):
+    text = jaxgraph(f"show demo.onnx {form}")
+    assert present in text
+    assert "attention/Softmax" in text
+    assert absent not in text
+
+
+def test_kernels_and_explain_on_a_model_and_on_its_saved_map(jaxgraph):
+    table = jaxgraph("kernels demo.onnx stem/Relu --save map.json")
+    assert table == jaxgraph("kernels map.json stem/Relu")
+    kernel = table.splitlines()[2].split()[0]
+    assert f"stem/Relu (Relu) is computed in {kernel}" in jaxgraph(f"explain map.json %{kernel}")
+    assert len(jaxgraph("explain map.json mlp/gelu/*").splitlines()) == 5
+    assert "Did you mean 'stem/Relu'" in jaxgraph("explain map.json stem/relu", status=2)
+
+
+def test_annotate(jaxgraph, tmp_path):
+    (tmp_path / "model.hlo").write_text(jaxgraph("show demo.onnx hlo --dump-to dump"))
+    assert "// onnx: " in jaxgraph("annotate model.hlo --map dump/source_map.json")
+    jaxgraph("annotate dump -o named")
+    assert all("// onnx: " in path.read_text() for path in (tmp_path / "named").iterdir())
+    for same in ("model.hlo -o ./model.hlo", "dump -o dump/"):
+        assert "never overwrites" in jaxgraph(f"annotate {same}", status=2)
+
+
+def test_profile(jaxgraph, tmp_path):
+    assert "wall time" in jaxgraph("profile demo.onnx --json p.json --csv p.csv --perfetto t.json")
+    assert json.loads((tmp_path / "p.json").read_text())["kernels"]
+    assert "shared ms" in jaxgraph("profile sum.onnx --by op-type")
+
+
+def test_diff(jaxgraph):
+    assert "head/Transpose" in jaxgraph("diff demo.onnx --no-optimize-b")
+    assert jaxgraph("diff sum.onnx sum.onnx").startswith("0 nodes differ")
+
+
+def test_diagnose_as_a_check(jaxgraph):
+    assert "1 of 1 nodes" in jaxgraph("diagnose sum.onnx --min-xla-fraction 1")
+    model = parse(SUM)
+    model.graph.node[0].op_type = "Unheard"
+    onnx.save(model, "odd.onnx")
+    assert "unsupported" in jaxgraph("diagnose odd.onnx")
+    assert "cannot run" in jaxgraph("diagnose odd.onnx --min-xla-fraction 0.5", status=1)
+    assert "Unheard" in jaxgraph("run odd.onnx", status=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("run absent.onnx", "cannot read absent.onnx"),
+        ("run sum.onnx --dim btach=1", "Did you mean 'batch'"),
+        ("run sum.onnx --dim batch=many", "whole number"),
+        ("run sum.onnx -i a.npy", "missing input: 'b'"),
+        ("run demo.onnx -i a.npy", "'image' has the shape [2, 3]"),
+        ("run sum.onnx -i sum.onnx", "not an .npy or .npz"),
+        ("run sum.onnx --disable nothing", "no rule 'nothing'"),
+        ("annotate sum.onnx", "not HLO"),
+    ],
+)
+def test_bad_input_gets_one_message(jaxgraph, line, complaint):
+    np.save("a.npy", floats(2, 3))
+    assert complaint in jaxgraph(line, status=2)
+
+
+def test_names_stay_text(jaxgraph):
+    onnx.save(chain(["[bold red]x[/nothing]", "\x1b[2Jclear"]), "names.onnx")
+    for command in ("kernels", "explain", "show", "profile"):
+        text = jaxgraph(f"{command} names.onnx")
+        assert "[bold red]x[/nothing]" in text
+        assert "\x1b" not in text
+
+
+def test_help_does_not_import_jax():
+    script = "import sys, jaxgraph.cli as c\ntry: c.main(['run', '--help'])\n"
+    script += "except SystemExit: assert 'jax' not in sys.modules"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert b"--dim" in result.stdout
