@@ -7,7 +7,7 @@ of the replacement values). The cost is the size of the edit, never of the graph
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Node, Value
@@ -57,8 +57,8 @@ def replace(
     ]
 
     gift = Symbols()
-    for donor in donors:
-        gift.merge(donor.symbols)
+    for node in _with_bodies(donors):
+        gift.merge(node.symbols)
     is_no_op = _only_passes_on(donors, replacements.values(), fresh)
     for recipient in recipients:
         recipient.symbols.merge(gift, riding=is_no_op)
@@ -67,7 +67,10 @@ def replace(
         _depart(ledger, [node for node in donors if not node.is_live], "removed", rule)
     elif all(node.is_constant for node in recipients):
         _depart(ledger, donors, "folded", rule)
-    _depart(ledger, [node for node in died if node.is_constant], "folded", rule)
+    # A constant that was part of a donor, such as the zero of its add, shares the donor's fate.
+    constants = [node for node in died if node.is_constant]
+    ids = [id for node in constants for id in node.symbols.working if id not in gift]
+    ledger.depart(ids, "folded", rule)
     _depart(ledger, dead, "dead", rule)
     involved = [*donors, *(fresh[node] or node for node in built), *dead]
     ledger.record(rule, (id for node in involved for id in node.symbols.working))
@@ -84,10 +87,15 @@ def sweep(nodes: Iterable[Node], reason: Reason, cause: str) -> None:
 
 def _check(builder: NodeBuilder, replacements: Mapping[Value, Value]) -> None:
     for old, new in replacements.items():
-        if not isinstance(new, Value) or new.graph is not builder.graph:
-            raise InvalidGraphError(f"the replacement {new!r} is not a value of this graph")
-        if new.producer is not None and not new.producer.is_live:
-            raise InvalidGraphError(f"the replacement {new!r} was deleted earlier")
+        for value in (old, new):
+            if not isinstance(value, Value) or value.graph is not builder.graph:
+                raise InvalidGraphError(f"{value!r} is not a value of this graph")
+            if value.producer is not None and not value.producer.is_live:
+                raise InvalidGraphError(f"{value!r} was deleted earlier")
+        if old.producer in builder.fresh:
+            raise InvalidGraphError(
+                f"this builder made {old!r}: an edit needs a builder of its own"
+            )
         if new is old:
             raise InvalidGraphError(f"{old!r} cannot replace itself")
         if new in replacements:
@@ -148,8 +156,13 @@ def _only_passes_on(
     return all(value in operands and value.producer not in fresh for value in results)
 
 
-def _depart(ledger: Ledger, nodes: Iterable[Node], reason: Reason, cause: str) -> None:
+def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from body.walk()
+
+
+def _depart(ledger: Ledger, nodes: Iterable[Node], reason: Reason, cause: str) -> None:
+    for node in _with_bodies(nodes):
         ledger.depart(node.symbols.working, reason, cause)
-        for inner in (inner for body in node.bodies for inner in body.walk()):
-            ledger.depart(inner.symbols.working, reason, cause)

@@ -67,5 +67,11 @@ class Ledger:
             if earlier is None or _PRECEDENCE.index(earlier.reason) < rank:
                 self.departures[id] = Departure(reason, cause)
 
+    def adopt(self, body: Ledger) -> None:
+        """Take over what the import of a body recorded."""
+        self.origins |= body.origins
+        for id, departure in body.departures.items():
+            self.depart([id], departure.reason, departure.cause)
+
     def copy(self) -> Ledger:
         return Ledger(**{name: records.copy() for name, records in vars(self).items()})

@@ -28,10 +28,12 @@ def _verify_structure(graph: Graph) -> None:
         _verify_operands(node, defined)
         defined.update(dict.fromkeys(node.outputs))
         for body in node.bodies:
-            _verify_structure(body)
+            # A stage is a whole graph with its own ledger. Any other body shares its owner's.
+            (_verify_structure if body.ledger is graph.ledger else verify)(body)
     for value in defined:
         for user, position in value.uses:
-            if user.inputs[position] is not value or not (user.is_live or user is graph._return):
+            is_read = user.inputs[position : position + 1] == [value]
+            if not is_read or not (user.is_live or user is graph._return):
                 raise InvalidGraphError(f"{value!r} lists a stale use by {user!r}")
 
 

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.errors import did_you_mean
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.types import is_integer
 from jaxgraph.ir.verify import InvalidGraphError
 from jaxgraph.ops.registry import OPS, result_types
 
@@ -53,9 +55,18 @@ class Builder(NodeBuilder):
             if operand is None:
                 raise InvalidGraphError("only trailing operands may be left out")
             if not isinstance(operand, Value):
+                _require_fit(operand, dtype)
                 operand = self.literal(operand, getattr(operand, "dtype", dtype))
             values.append(operand)
         return values
+
+
+def _require_fit(number: Any, dtype: np.dtype | None) -> None:
+    """NumPy would truncate a fraction without a word."""
+    if type(number) in (int, float) and dtype is not None and is_integer(dtype):
+        limits = jnp.iinfo(dtype)
+        if not limits.min <= number <= limits.max or number % 1:
+            raise InvalidGraphError(f"{dtype} cannot hold {number}")
 
 
 def _hashable(value: Any) -> Any:

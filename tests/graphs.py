@@ -1,0 +1,80 @@
+"""Looks inside programs, and takes the compiler's steps one at a time."""
+
+import contextlib
+
+import jax.monitoring
+import numpy as np
+
+import jaxgraph
+from jaxgraph import ir
+from jaxgraph.converters.files import read_model
+from jaxgraph.converters.staging import Frontier, import_stage, type_of
+from jaxgraph.converters.support import Dialect
+from jaxgraph.runtime import targets
+from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.weights import WeightStore
+from tests.support import assert_same, oracle
+
+
+def imported(model, feed):
+    """The first stage's IR, before any rule. Compiles nothing."""
+    types = {name: type_of(value) for name, value in feed.items()}
+    graph = import_stage(Frontier.of(read_model(model).graph), types, {}, Dialect({})).graph
+    ir.verify(graph)
+    return graph
+
+
+def execute(graph, feed):
+    """The outputs of an imported graph, in order."""
+    executable = Executable(graph, targets.resolve("cpu"), WeightStore())
+    inputs = [feed[next(iter(value.tensors))] for value in graph.inputs]
+    return [np.asarray(output) for output in executable(inputs, None)]
+
+
+def work(graph):
+    """Each node's op and sorted symbols, without the constants."""
+    return [(node.op, sorted(node.symbols)) for node in graph.walk() if not node.is_constant]
+
+
+def departures(graph):
+    return {id: departure.reason for id, departure in graph.ledger.departures.items()}
+
+
+def fired(graph):
+    return [application.rule for application in graph.ledger.applications]
+
+
+def declined(graph):
+    return {decline.rule: decline.reason for decline in graph.ledger.declines}
+
+
+def stages(program):
+    """The graph of each stage that has been compiled."""
+    graph = program.graph
+    return [node.bodies[0] for node in graph if node.op == "stage"] or [graph]
+
+
+def agree_on_all(model, *feeds, **options):
+    """One program agrees with the oracle on each feed, and every stage keeps the invariants."""
+    program = jaxgraph.load(model).compile(feeds[0], **{"precision": "highest", **options})
+    for feed in feeds:
+        assert_same(program.run(feed), oracle(model, feed))
+        for graph in stages(program):
+            ir.verify(graph)
+    return program
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an item for each compilation by XLA."""
+    seen = []
+
+    def listener(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
