@@ -48,7 +48,9 @@ def _computation(node: Node) -> Any:
 def fold_constants(b: Builder, root: Node) -> Outcome:
     """Evaluate an op on literals now, and turn an op on weights into a recipe."""
     operands = [value.constant for value in root.inputs if value.constant is not None]
-    if root.is_constant or len(operands) < len(root.inputs) or OPS[root.op].fold is None:
+    if root.is_constant or len(operands) < len(root.inputs):
+        return None
+    if OPS[root.op].fold is None or OPS[root.op].random:
         return None
     size = sum(value.type.size for value in root.outputs)
     if size > max(FOLDING_CAP, sum(operand.type.size for operand in operands)):

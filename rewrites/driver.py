@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ def run_pass(graph: Graph, rules: Sequence[Rule], stop_after: int | None = None)
 
 class _Pass:
     def __init__(self, graph: Graph, rules: Sequence[Rule], stop_after: int | None) -> None:
-        self._graph, self._rules, self._stop_after = graph, rules, stop_after
+        self._graph, self._rules = graph, rules
+        self._stop_after = math.inf if stop_after is None else stop_after
         self._applications = graph.ledger.applications
         self._memos: dict[Rule, dict[Any, Any]] = collections.defaultdict(dict)
         self._declines: dict[tuple[Node, Rule], str] = {}
@@ -45,7 +47,7 @@ class _Pass:
     def _sweep(self, nodes: list[Node], cap: int) -> bool:
         start = len(self._applications)
         worklist = dict.fromkeys(reversed(nodes))  # a stack that holds each node once
-        while worklist and len(self._applications) != self._stop_after:
+        while worklist and len(self._applications) < self._stop_after:
             node, _ = worklist.popitem()
             if node.is_live:
                 worklist.update(dict.fromkeys(reversed(self._visit(node))))

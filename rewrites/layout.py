@@ -54,7 +54,7 @@ def sink_transpose(b: Builder, root: Node) -> Outcome:
         return None
     if not all(_turns_freely(value, len(shape)) for value in root.inputs):
         return Declined("another operand would need a transpose of its own")
-    operands = [_turned(b, value, len(shape)) for value in root.inputs]
+    operands = [_turned(b, value, len(shape), root) for value in root.inputs]
     y = b.emit(root.op, *operands, like=root, **root.attrs)
     return b.transpose(y, perm=_to_first(len(shape)), like=lead.producer)
 
@@ -69,7 +69,7 @@ def sink_transpose_along_axes(b: Builder, root: Node) -> Outcome:
     if not all(_turns_freely(value, lead.rank) for value in data):
         return Declined("another operand would need a transpose of its own")
     perm = _to_first(lead.rank)
-    operands = [*(_turned(b, value, lead.rank) for value in data), *root.inputs[len(data) :]]
+    operands = [*(_turned(b, value, lead.rank, root) for value in data), *root.inputs[len(data) :]]
     attrs = {name: _renumbered(name, value, perm) for name, value in root.attrs.items()}
     results = b.emit(root.op, *operands, like=root, **attrs)
     if not attrs.get("keepdims", True):
@@ -98,21 +98,33 @@ def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
     return (1,) * (rank - len(shape)) + tuple(shape)
 
 
+def _twin(value: Value, rank: int) -> Value | None:
+    """The same tensor with its channels last, if the graph has it already."""
+    if value.rank != rank:
+        return None
+    if value.producer is not None and _is_to_first(value):
+        return value.producer.inputs[0]
+    # At rank 3 the two transposes are one, so an op would turn back and forth for ever.
+    perm = _to_last(rank)
+    users = (user for user, _ in value.uses if user.op == "transpose" and rank > 3)
+    return next((user.output for user in users if user.attrs["perm"] == perm), None)
+
+
 def _turns_freely(value: Value, rank: int) -> bool:
-    """Whether the value can have its channels last without a transpose at run time."""
-    if value.constant is not None or (value.rank == rank and _is_to_first(value)):
+    """Whether the value can have its channels last without another transpose at run time."""
+    if value.constant is not None or _twin(value, rank) is not None:
         return True
     return keeps_order(_padded(value.shape, rank), _to_last(rank))
 
 
-def _turned(b: Builder, value: Value, rank: int) -> Value:
+def _turned(b: Builder, value: Value, rank: int, user: Node) -> Value:
     perm, shape = _to_last(rank), _padded(value.shape, rank)
-    if value.rank == rank and value.producer is not None and _is_to_first(value):
-        return value.producer.inputs[0]
+    if (twin := _twin(value, rank)) is not None:
+        return twin
     if value.type.size == 1:
         return value
     if value.constant is None:
-        return b.reshape(value, shape=compose(shape, perm))
+        return b.reshape(value, shape=compose(shape, perm), like=user)
     # Folded here: left as a node, a transpose that is its own inverse would sink for ever.
     if value.literal is not None:
         return b.constant(Literal(value.literal.reshape(shape).transpose(perm)))
