@@ -19,7 +19,8 @@ class BodyImporter(Importer):
 
     def __init__(self, owner: Context, source: SourceGraph) -> None:
         self._outer, self._source = owner.importer, source
-        super().__init__(Graph(owner.graph.ledger), self._outer.dialect, source.constants)
+        # It has its own ledger until it is closed, so that a failed attempt leaves no trace.
+        super().__init__(Graph(), self._outer.dialect, source.constants)
         self.captured: dict[Value, Value] = {}  # outside -> inside
         self.glue = Context(self, owner.source)  # builds in the body, in the owner's name
 
@@ -48,7 +49,11 @@ class BodyImporter(Importer):
         inside = [self._capture(value) for value in captures]
         captured = set(self.captured.values())
         self.graph.inputs = [*(v for v in self.graph.inputs if v not in captured), *inside]
-        return self.finish(outputs)
+        graph, ledger = self.finish(outputs), self._outer.graph.ledger
+        ledger.adopt(graph.ledger)
+        for body in (graph, *(body for node in graph.walk() for body in node.bodies)):
+            body.ledger = ledger
+        return graph
 
     def as_constant(self, name: str) -> Constant | np.ndarray | None:
         if name in self.constants or name in self.items:

@@ -10,7 +10,6 @@ from jaxgraph.converters.context import Context, Inline, Item, NeedsHost
 from jaxgraph.converters.parse import inline_function
 from jaxgraph.converters.registry import find_schema
 from jaxgraph.converters.source import SourceNode
-from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
 
@@ -24,8 +23,6 @@ def expand_schema_function(c: Context, /, *inputs: Item, **attrs: Any) -> Inline
     node = c.source
     schema = find_schema(node.domain, node.op_type, node.opset)
     assert schema is not None
-    if unknown := [name for name in attrs if name not in schema.attributes]:
-        raise Error(f"the attribute {unknown[0]!r} is not supported")
     body = _body(schema, node, inputs)
     if not body:
         raise NeedsHost("its schema has no function body for these inputs and attributes")

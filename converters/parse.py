@@ -41,7 +41,7 @@ def parse_model(
 
 def inline_function(call: SourceNode, function: onnx.FunctionProto) -> list[SourceNode]:
     """The body of an op's schema, in place of `call`."""
-    return _Parser(TensorReader(), {}).inline(call, function, _Scope({}, itertools.count()))
+    return _Parser(TensorReader(), {}).inline(call, function, _Scope({}, itertools.count()), {})
 
 
 def alias(owner: SourceNode, source: str, target: str) -> SourceNode:
@@ -74,14 +74,24 @@ class _Scope:
     prefix: str = ""
     parent: str | None = None
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    homes: Mapping[str, _Scope] = field(default_factory=dict)  # where each argument was written
     callers: tuple[onnx.FunctionProto, ...] = ()
     depth: int = 0
 
     def nested(self, parent: str, **changes: Any) -> _Scope:
         if self.depth == _DEEPEST_NESTING:
             raise Error(f"node {parent!r} is nested more than {_DEEPEST_NESTING} deep")
-        changes.setdefault("names", self.names.new_child())
         return dataclasses.replace(self, parent=parent, depth=self.depth + 1, **changes)
+
+    def homes_of(self, proto: onnx.NodeProto) -> dict[str, _Scope]:
+        return {each.name: self.homes.get(each.ref_attr_name, self) for each in proto.attribute}
+
+    def subgraph(self, owner: str, home: _Scope) -> _Scope:
+        """Its ids say where a subgraph is used, but its names mean what they do at `home`."""
+        lexical = {
+            name: getattr(home, name) for name in ("opsets", "arguments", "homes", "callers")
+        }
+        return self.nested(owner, names=home.names.new_child(), **lexical)
 
 
 class _Parser:
@@ -125,7 +135,11 @@ class _Parser:
         return SourceGraph(inputs, outputs, types, tuple(_sorted(nodes)), constants, captures)
 
     def inline(
-        self, call: SourceNode, function: onnx.FunctionProto, outer: _Scope
+        self,
+        call: SourceNode,
+        function: onnx.FunctionProto,
+        outer: _Scope,
+        homes: Mapping[str, _Scope],
     ) -> list[SourceNode]:
         if any(caller is function for caller in outer.callers):
             raise Error(f"{call}: the function {function.name!r} is recursive")
@@ -138,6 +152,7 @@ class _Parser:
             names=ChainMap(dict(itertools.zip_longest(function.input, call.inputs, fillvalue=""))),
             prefix=f"{call.id}/",
             arguments={each.name: each for each in (*function.attribute_proto, *call.raw_attrs)},
+            homes=homes,
             callers=(*outer.callers, function),
         )
         # The body writes the call's outputs directly wherever it can.
@@ -168,7 +183,7 @@ class _Parser:
                 nodes.append(node)
             else:
                 self.calls[id] = node
-                nodes += self.inline(node, function, scope)
+                nodes += self.inline(node, function, scope, scope.homes_of(proto))
         return nodes
 
     def _node(self, id: str, proto: onnx.NodeProto, scope: _Scope, is_call: bool) -> SourceNode:
@@ -183,7 +198,8 @@ class _Parser:
         captures: list[str] = []
         for attribute in _bound_attributes(proto, scope.arguments):
             if attribute.type == AttributeProto.GRAPH and not is_call:
-                attrs[attribute.name] = subgraph = self.graph(attribute.g, scope.nested(id), {})
+                inner = scope.subgraph(id, scope.homes_of(proto)[attribute.name])
+                attrs[attribute.name] = subgraph = self.graph(attribute.g, inner, {})
                 captures += subgraph.captures
             else:
                 attrs[attribute.name] = attribute_value(attribute, self._reader)

@@ -34,7 +34,8 @@ def type_of(data: Any) -> DataType:
         return tuple(map(type_of, data))
     if data is None:
         return None
-    return TensorType.of(data) if getattr(data, "dtype", object) != np.object_ else ON_HOST
+    is_numeric = hasattr(data, "dtype") and data.dtype != np.object_
+    return TensorType.of(data) if is_numeric else ON_HOST
 
 
 def types_of(values: Mapping[str, Any]) -> dict[str, DataType]:

@@ -54,8 +54,9 @@ class Dialect:
         if node.opset > newest:
             return f"the installed onnx {onnx.__version__} knows opsets only up to {newest}"
         try:
-            _check_attribute_types(node)
-            self.converter(node).check(node)
+            converter = self.converter(node)
+            _check_attributes(node, by_schema_alone=converter in (_FUNCTION_BODY, _HOST))
+            converter.check(node)
         except Error as error:
             return str(error)
         return None
@@ -78,10 +79,12 @@ def _some(ids: list[str]) -> str:
     return ", ".join(map(repr, ids[:5])) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
 
 
-def _check_attribute_types(node: SourceNode) -> None:
+def _check_attributes(node: SourceNode, by_schema_alone: bool) -> None:
     schema = find_schema(node.domain, node.op_type, node.opset)
     expected: Any = schema.attributes if schema and node.raw_attrs else {}
     for attribute in node.raw_attrs:
+        if schema and by_schema_alone and attribute.name not in expected:
+            raise Error(f"the attribute {attribute.name!r} is not supported")
         if attribute.name in expected and attribute.type != expected[attribute.name].type.value:
             wanted = expected[attribute.name].type.name
             raise Error(f"the attribute {attribute.name!r} must be of type {wanted}")

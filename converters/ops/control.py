@@ -28,7 +28,7 @@ def if_(
     branches = then_branch, else_branch
     counts = {len(c.source.outputs), *(len(branch.outputs) for branch in branches)}
     c.require(len(counts) == 1, "it and its branches differ in their number of outputs")
-    c.require(condition.type.size == 1, f"its condition is {condition.type}, not one element")
+    _require_one(c, "condition", condition, bool)
     if c.known(condition) is None and (results := _as_cond(c, condition, branches)) is not None:
         return results
     taken, other = branches if c.scalar(condition) else branches[::-1]
@@ -37,6 +37,14 @@ def if_(
         c.graph.ledger.depart([node.id], "dead", "import")
     pairs = zip(taken.outputs, c.source.outputs, strict=True)
     return Inline([*taken.nodes, *(alias(c.source, *pair) for pair in pairs)], taken.constants)
+
+
+def _require_one(c: Context, role: str, item: Item, dtype: type) -> None:
+    if isinstance(item, Value):
+        fits = item.type.size == 1 and item.dtype == dtype
+        c.require(fits, f"its {role} is {item.type}, not one {np.dtype(dtype)}")
+    else:
+        c.require(item is None, f"its {role} is not a tensor")
 
 
 def _as_cond(c: Context, condition: Value, branches: Sequence[SourceGraph]) -> Values | None:
@@ -64,6 +72,8 @@ def loop(
 ) -> Values:
     c.require(len(body.inputs) >= 2 + len(carried), "its body has too few inputs")
     c.require(len(body.outputs) > len(carried), "its body has too few outputs")
+    _require_one(c, "trip count", limit, np.int64)
+    _require_one(c, "condition", condition, bool)
     state = [item for item in carried if isinstance(item, Value)]
     if len(state) < len(carried) or len(body.inputs) > 2 + len(carried) + len(body.constants):
         raise NeedsHost("it carries something other than tensors")
@@ -74,6 +84,7 @@ def loop(
     inputs = [importer.graph.add_input(value.type) for value in state]
     # The body only runs while the condition holds.
     again, *results = _step(importer, [iteration, importer.glue.full(running, True, bool)], inputs)
+    _require_one(c, "body's condition", again, bool)
     never_stops_early = _is_true(importer.glue, again)
     has_rows = len(results) > len(state)
     _require_steady(state, results)
@@ -160,6 +171,7 @@ def _scan_rows(
 ) -> Values:
     lengths = {value.shape[0] for value in scanned}
     c.require(len(lengths) == 1, f"its scan inputs differ in length: {sorted(lengths)}")
+    c.require(len(body.outputs) >= len(state), "its body has too few outputs")
     importer = BodyImporter(c, body)
     importer.graph.add_input(_COUNTER)
     types = [*(v.type for v in state), *(TensorType(v.dtype, v.shape[1:]) for v in scanned)]

@@ -23,6 +23,12 @@ def _elements(sequence: Item) -> list[Value]:
     return list(sequence)
 
 
+def _sequence(c: Context, elements: list[Value]) -> list[Value]:
+    c.require(all(isinstance(each, Value) for each in elements), "an element is not a tensor")
+    c.require(len({each.dtype for each in elements}) <= 1, "a sequence has one element type")
+    return elements
+
+
 def _position(c: Context, position: Value, length: int, last: int) -> int:
     index = c.scalar(position)
     c.require(-length <= index <= last, f"the position {index} is outside a sequence of {length}")
@@ -36,7 +42,7 @@ def sequence_empty(c: Context, *, dtype: int = 1) -> list[Value]:
 
 @converts("SequenceConstruct")
 def sequence_construct(c: Context, *tensors: Value) -> list[Value]:
-    return list(tensors)
+    return _sequence(c, list(tensors))
 
 
 @converts("SequenceLength", structural=True)
@@ -58,13 +64,14 @@ def sequence_insert(
     elements = _elements(sequence)
     length = len(elements)
     elements.insert(length if position is None else _position(c, position, length, length), tensor)
-    return elements
+    return _sequence(c, elements)
 
 
 @converts("SequenceErase", structural=True)
 def sequence_erase(c: Context, sequence: Item, position: Value | None = None) -> list[Value]:
     elements = _elements(sequence)
     length = len(elements)
+    c.require(length > 0, "the sequence is empty")
     del elements[-1 if position is None else _position(c, position, length, length - 1)]
     return elements
 
@@ -89,6 +96,7 @@ def split_to_sequence(
         sizes = c.ints(split)
     else:
         chunk = 1 if split is None else c.scalar(split)
+        c.require(chunk > 0, f"the size of a part must be positive, not {chunk}")
         sizes = [min(chunk, extent - start) for start in range(0, extent, chunk)]
     c.require(sum(sizes) == extent and min(sizes, default=0) >= 0, f"{sizes} do not make {extent}")
     parts = c.split(x, axis=axis, sizes=sizes) if len(sizes) > 1 else [x] * len(sizes)
