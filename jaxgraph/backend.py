@@ -57,7 +57,10 @@ class Backend(base.Backend):
         outputs_info: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        names = list(filter(None, node.input))
+        if len(inputs) != len(names):
+            raise Error(f"the node takes {len(names)} inputs, not {len(inputs)}")
+        feed = dict(zip(names, map(np.asarray, inputs), strict=True))
         untyped = onnx.helper.make_empty_tensor_value_info
         outputs = list(map(untyped, filter(None, node.output)))
         graph = onnx.helper.make_graph([node], "node", list(map(untyped, feed)), outputs)

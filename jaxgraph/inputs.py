@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -54,6 +55,8 @@ class Interface:
     def named_sizes(self, examples: Mapping[str, Any], dims: Mapping[str, int]) -> dict[str, int]:
         """The sizes that examples or shapes give the named dimensions, along with `dims`."""
         self._check_names(examples)
+        if not isinstance(dims, Mapping):
+            raise Error(f"dims must be a mapping from names to sizes, not {type(dims).__name__}")
         names = self._dimension_names()
         for name, size in dims.items():
             if name not in names:
@@ -129,13 +132,14 @@ def _accept_tensor(name: str, data: Any, declared: Declared) -> Any:
     except (ValueError, TypeError) as error:
         raise Error(f"input {name!r} is not an array: {error}") from None
     _check_shape(name, array.shape, declared)
-    if declared.dtype is None or array.dtype == declared.dtype:
+    dtype = declared.dtype or (np.dtype(object) if array.dtype.kind in "US" else array.dtype)
+    if array.dtype == dtype:
         return array
     if isinstance(array, jax.core.Tracer):  # a jit with 64-bit mode off has narrowed it already
-        if is_float(array.dtype) and not is_float(declared.dtype):
-            raise Error(f"input {name!r} must be {declared.dtype}, not {array.dtype}")
-        return array.astype(declared.dtype)
-    return _converted(name, np.asarray(array), declared.dtype)
+        if is_float(array.dtype) and not is_float(dtype):
+            raise Error(f"input {name!r} must be {dtype}, not {array.dtype}")
+        return array.astype(dtype)
+    return _converted(name, np.asarray(array), dtype)
 
 
 def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -146,9 +150,11 @@ def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return array.astype(str).astype(object)
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        may_round = is_float(array.dtype) and (is_float(dtype) or dtype.kind == "c")
-        is_exact = may_round or ((result.astype(array.dtype) == array) & (result == array)).all()
-    if not is_exact:
+        if all(is_float(each) or each.kind == "c" for each in (array.dtype, dtype)):
+            fits = np.isfinite(result) == np.isfinite(array)  # it may round, but not overflow
+        else:
+            fits = (result.astype(array.dtype) == array) & (result == array)
+    if not fits.all():
         raise Error(f"input {name!r} must be {dtype}, which cannot hold its {array.dtype} values")
     return result
 
@@ -165,6 +171,7 @@ def _check_shape(name: str, shape: tuple[int, ...], declared: Declared) -> None:
 
 def _example_type(name: str, example: Any, declared: Declared) -> DataType:
     if isinstance(example, jax.ShapeDtypeStruct):
+        declared = dataclasses.replace(declared, dtype=declared.dtype or example.dtype)
         example = example.shape
     if declared.kind != "tensor" or not _is_shape(example, declared):
         return type_of(_accept(name, example, declared))

@@ -130,5 +130,5 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
         compiled, weights = self._compiled or self.compile(), self._device_weights
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.disable_jit(False):
             return compiled(weights, dict(zip(self.inputs, inputs, strict=True)), keys)
