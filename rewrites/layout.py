@@ -32,7 +32,7 @@ def _to_first(rank: int) -> Permutation:
     return invert(_to_last(rank))
 
 
-@rule(Op(("conv", "max_pool")), exact=False)
+@rule(Op(("conv", "max_pool", "average_pool", "sum_pool")), exact=False)
 def channels_last(b: Builder, root: Node) -> Outcome:
     """Run a convolution or a pool with its channels last."""
     if root.attrs["channels_last"]:

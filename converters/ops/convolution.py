@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Convolutions, and the geometry of any sliding window."""
 
 from __future__ import annotations
 
@@ -12,6 +12,34 @@ from jaxgraph.ir.graph import Value
 Ints = Sequence[int] | None
 
 
+def window_steps(
+    c: Context,
+    spatial: Sequence[int],
+    window: Sequence[int],
+    auto_pad: str,
+    pads: Ints,
+    strides: Ints,
+    dilations: Ints,
+) -> tuple[Sequence[int], Sequence[int], list[tuple[int, int]]]:
+    """The strides, the dilations and each axis's pads as the node gives them, or their defaults."""
+    count = len(spatial)
+    strides, dilations = strides or (1,) * count, dilations or (1,) * count
+    pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * count
+    modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    c.require(auto_pad in modes, f"auto_pad={auto_pad!r} is not supported")
+    fits = count > 0 and len(window) == len(strides) == len(dilations) == count == len(pads) / 2
+    c.require(fits, f"the kernel, strides, dilations and pads must fit {count} spatial axes")
+    c.require(min(*window, *strides, *dilations) > 0, "a window's steps must be positive")
+    c.require(min(pads) >= 0, "the pads must not be negative")
+    return strides, dilations, list(zip(pads[:count], pads[count:], strict=True))
+
+
+def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
+    """Before and after. The odd one goes before, except with SAME_UPPER."""
+    less, more = max(total, 0) // 2, (max(total, 0) + 1) // 2
+    return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+
+
 def window_attributes(
     c: Context,
     spatial: Sequence[int],
@@ -23,23 +51,14 @@ def window_attributes(
     ceil_mode: int = 0,
 ) -> dict[str, Any]:
     """`strides`, `dilations` and explicit `pads`, into which `auto_pad` and `ceil_mode` go."""
-    count = len(spatial)
-    strides, dilations = strides or (1,) * count, dilations or (1,) * count
-    pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * count
-    modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    c.require(auto_pad in modes, f"auto_pad={auto_pad!r} is not supported")
-    fits = count > 0 and len(window) == len(strides) == len(dilations) == count == len(pads) / 2
-    c.require(fits, f"the kernel, strides, dilations and pads must fit {count} spatial axes")
-    c.require(min(*window, *strides, *dilations) > 0, "a window's steps must be positive")
-
+    strides, dilations, given = window_steps(c, spatial, window, auto_pad, pads, strides, dilations)
     explicit = []
     for axis, (size, stride) in enumerate(zip(spatial, strides, strict=True)):
         span = (window[axis] - 1) * dilations[axis] + 1
-        before, after = pads[axis], pads[axis + count]
+        before, after = given[axis]
         if auto_pad.startswith("SAME"):
-            total = max((-(-size // stride) - 1) * stride + span - size, 0)
-            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-            after = total - before
+            total = (-(-size // stride) - 1) * stride + span - size
+            before, after = split_padding(total, auto_pad)
         elif ceil_mode:
             last_start = -(-(size + before + after - span) // stride) * stride
             if last_start >= size + before:  # a window may not start in the padding at the end
@@ -48,6 +67,18 @@ def window_attributes(
         c.require(size + before + after >= span, f"a window of {span} does not fit in {size}")
         explicit.append((before, after))
     return {"strides": strides, "pads": explicit, "dilations": dilations}
+
+
+def kernel_window(
+    c: Context, x: Value, kernel: Value, bias: Value | None, kernel_shape: Ints, filters: int
+) -> tuple[int, ...]:
+    """The kernel's spatial extents, once the operands are seen to go together."""
+    window = kernel.shape[2:]
+    c.require(kernel_shape in (None, window), f"kernel_shape differs from the kernel's {window}")
+    c.require(bias is None or bias.shape == (filters,), "needs one bias for each filter")
+    same = x.dtype == kernel.dtype == (bias or x).dtype
+    c.require(same, "the data, kernel and bias must have the same element type")
+    return window
 
 
 @converts("Conv")
@@ -64,30 +95,6 @@ def conv(
     strides: Ints = None,
     dilations: Ints = None,
 ) -> Value:
-    window = kernel.shape[2:]
-    c.require(kernel_shape in (None, window), f"kernel_shape differs from the kernel's {window}")
-    c.require(bias is None or bias.shape == kernel.shape[:1], "needs one bias for each filter")
+    window = kernel_window(c, x, kernel, bias, kernel_shape, kernel.shape[0])
     attrs = window_attributes(c, x.shape[2:], window, auto_pad, pads, strides, dilations)
     return c.conv(x, kernel, bias, **attrs, groups=group, channels_last=False)
-
-
-@converts("MaxPool")
-def max_pool(
-    c: Context,
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    pads: Ints = None,
-    strides: Ints = None,
-    dilations: Ints = None,
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-) -> Value | tuple[Value, Value]:
-    attrs = window_attributes(
-        c, x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode
-    )
-    y = c.max_pool(x, window=kernel_shape, **attrs, channels_last=False)
-    if not c.wants(1):
-        return y
-    return y, c.max_pool_indices(x, window=kernel_shape, **attrs, column_major=bool(storage_order))

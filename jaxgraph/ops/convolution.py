@@ -1,4 +1,4 @@
-"""Convolution and pooling over any number of spatial axes.
+"""Convolution over any number of spatial axes.
 
 Data is NC... and kernels are OI..., as in ONNX. With `channels_last` they are N...C and ...IO.
 `pads` has one (before, after) for each spatial axis.
@@ -6,15 +6,11 @@ Data is NC... and kernels are OI..., as in ONNX. With `channels_last` they are N
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxgraph.ops.reduction import lowest
 from jaxgraph.ops.registry import Array, op
 
 Ints = tuple[int, ...]
@@ -56,51 +52,3 @@ def conv(
         feature_group_count=groups,
     )
     return y if bias is None else y + per_channel(bias, rank, channels_last)
-
-
-@op()
-def max_pool(
-    x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, channels_last: bool
-) -> Array:
-    return lax.reduce_window(
-        x,
-        lowest(x.dtype),
-        lax.max,
-        over_all_axes(window, 1, channels_last),
-        over_all_axes(strides, 1, channels_last),
-        over_all_axes(pads, (0, 0), channels_last),
-        window_dilation=over_all_axes(dilations, 1, channels_last),
-    )
-
-
-@op()
-def max_pool_indices(
-    x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, column_major: bool
-) -> Array:
-    """Where in the flattened, channels-first `x` each window has its first maximum."""
-    spatial = x.shape[2:]
-    counts = [
-        (size + sum(pad) - (extent - 1) * dilation - 1) // stride + 1
-        for size, pad, extent, dilation, stride in zip(
-            spatial, pads, window, dilations, strides, strict=True
-        )
-    ]
-    # For each window, the coordinates of its taps: (axis, window, tap).
-    corners = np.indices(counts).reshape(len(spatial), -1, 1)
-    taps = np.indices(window).reshape(len(spatial), 1, -1)
-    step, gap, before = (
-        np.reshape(each, (-1, 1, 1)) for each in (strides, dilations, [pad[0] for pad in pads])
-    )
-    coordinates = corners * step + taps * gap - before
-    inside = ((coordinates >= 0) & (coordinates < np.reshape(spatial, (-1, 1, 1)))).all(0)
-    read = np.ravel_multi_index(tuple(coordinates), spatial, mode="clip")
-    reported = np.ravel_multi_index(
-        tuple(coordinates), spatial, mode="clip", order="F" if column_major else "C"
-    )
-
-    planes = x.reshape(-1, math.prod(spatial))
-    values = jnp.where(inside, planes[:, read], lowest(x.dtype))
-    best = jnp.argmax(inside & (values == values.max(-1, keepdims=True)), -1)
-    within_plane = jnp.asarray(reported)[np.arange(len(reported)), best]
-    offsets = np.arange(len(planes))[:, None] * math.prod(spatial)
-    return (within_plane + offsets).reshape(*x.shape[:2], *counts)

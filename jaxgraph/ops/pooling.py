@@ -1,0 +1,99 @@
+"""Pooling. Layouts and `pads` are those of convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgraph.ops.convolution import Ints, Pads, over_all_axes
+from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.reduction import highest, lowest
+from jaxgraph.ops.registry import Array, op
+
+
+def _pool(
+    x: Array,
+    identity: Array,
+    combine: Callable[[Array, Array], Array],
+    window: Ints,
+    strides: Ints,
+    pads: Pads,
+    dilations: Ints,
+    channels_last: bool = False,
+) -> Array:
+    return lax.reduce_window(
+        x,
+        identity,
+        combine,
+        over_all_axes(window, 1, channels_last),
+        over_all_axes(strides, 1, channels_last),
+        over_all_axes(pads, (0, 0), channels_last),
+        window_dilation=over_all_axes(dilations, 1, channels_last),
+    )
+
+
+@op()
+def max_pool(
+    x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, channels_last: bool
+) -> Array:
+    return _pool(x, lowest(x.dtype), lax.max, window, strides, pads, dilations, channels_last)
+
+
+@op()
+def sum_pool(
+    x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, channels_last: bool
+) -> Array:
+    wide = widen(x)
+    zero = np.zeros((), wide.dtype)
+    total = _pool(wide, zero, lax.add, window, strides, pads, dilations, channels_last)
+    return total.astype(x.dtype)
+
+
+@op()
+def average_pool(
+    x: Array,
+    *,
+    window: Ints,
+    strides: Ints,
+    pads: Pads,
+    dilations: Ints,
+    counted_pads: Pads,
+    channels_last: bool,
+) -> Array:
+    """`counted_pads` is the part of `pads` whose zeros count as elements of a window."""
+    geometry = {"window": window, "strides": strides, "pads": pads, "dilations": dilations}
+    total = sum_pool(widen(x), **geometry, channels_last=channels_last)  # type: ignore[arg-type]
+    divisor = jnp.ones((), total.dtype)
+    for i, (before, after) in enumerate(counted_pads):
+        axis = i + (1 if channels_last else 2)
+        starts = np.arange(total.shape[axis]) * strides[i] - pads[i][0]
+        taps = starts[:, None] + np.arange(window[i]) * dilations[i]
+        counts = ((taps >= -before) & (taps < x.shape[axis] + after)).sum(1)
+        counts = counts[:1] if len(set(counts)) == 1 else counts
+        divisor *= counts.clip(1).astype(total.dtype).reshape(-1, *(1,) * (x.ndim - axis - 1))
+    return (total / divisor).astype(x.dtype)
+
+
+@op()
+def max_pool_indices(
+    x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, column_major: bool
+) -> Array:
+    """Where in the flattened, channels-first `x` each window has its first maximum."""
+
+    def first_maximum(a: Array, b: Array) -> Array:
+        wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])) | jnp.isnan(a[0])
+        return lax.select(wins, a[0], b[0]), lax.select(wins, a[1], b[1])
+
+    operands = lax.stop_gradient(x), lax.iota(np.int64, x.size).reshape(x.shape)
+    identity = lowest(x.dtype), highest(np.dtype(np.int64))
+    _, indices = _pool(operands, identity, first_maximum, window, strides, pads, dilations)
+    if not column_major:
+        return indices
+    spatial = x.shape[2:]
+    within = indices % math.prod(spatial)
+    coordinates = jnp.unravel_index(within, spatial)
+    return indices - within + jnp.ravel_multi_index(coordinates, spatial, "clip", "F")

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+import jaxgraph
+from tests.support import agree, check_op, floats, one_node
+
+WINDOWS = [
+    ((9,), {"kernel_shape": [3], "strides": [2], "pads": [2, 1]}),
+    ((2,), {"kernel_shape": [3], "strides": [2], "ceil_mode": 1}),
+    ((6, 7), {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}),
+    ((6, 7), {"kernel_shape": [2, 3], "dilations": [2, 2], "pads": [1, 0, 1, 2]}),
+    ((6, 7), {"kernel_shape": [3, 2], "strides": [2, 1], "auto_pad": "SAME_UPPER"}),
+    ((6, 7), {"kernel_shape": [3, 2], "strides": [2, 1], "auto_pad": "SAME_LOWER"}),
+    ((4, 5, 3), {"kernel_shape": [2, 2, 3], "strides": [1, 2, 1], "auto_pad": "VALID"}),
+]
+
+
+@pytest.mark.parametrize(("spatial", "window"), WINDOWS)
+@pytest.mark.parametrize("storage_order", [0, 1])
+def test_max_pool(spatial, window, storage_order):
+    x = floats(2, 3, *spatial).round()  # with ties
+    node = one_node("MaxPool", x, opset=22, outputs=2, storage_order=storage_order, **window)
+    agree(*node, optimize=bool(storage_order))
+
+
+@pytest.mark.parametrize(("spatial", "window"), WINDOWS)
+@pytest.mark.parametrize("include", [0, 1])
+def test_average_pool(spatial, window, include):
+    check_op("AveragePool", floats(2, 3, *spatial), opset=19, count_include_pad=include, **window)
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(("opset", "dtype"), [(7, np.float32), (11, np.float16)])
+def test_older_pools_without_rewrites(op_type, opset, dtype):
+    x = floats(1, 2, 5, 6, dtype=dtype)
+    node = one_node(op_type, x, opset=opset, kernel_shape=[3, 2], pads=[1, 0, 1, 1])
+    agree(*node, max(1e-5, np.finfo(dtype).eps), optimize=False)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float64])
+def test_max_pool_types(dtype):
+    x = (floats(1, 2, 5, 6) * 20).astype(np.int8).astype(dtype)
+    check_op("MaxPool", x, outputs=2, kernel_shape=[2, 2], pads=[1] * 4)
+
+
+def test_empty_batch():
+    check_op("MaxPool", floats(0, 2, 5), outputs=2, kernel_shape=[2])
+    check_op("AveragePool", floats(0, 2, 5), kernel_shape=[2])
+
+
+@pytest.mark.parametrize(
+    ("attributes", "complaint"),
+    [
+        ({"kernel_shape": [2, 2]}, "must fit 1 spatial"),
+        ({"kernel_shape": [9]}, "does not fit"),
+        ({"kernel_shape": [2], "strides": [0]}, "positive"),
+        ({"kernel_shape": [2], "pads": [-1, 0]}, "negative"),
+        ({"kernel_shape": [2], "auto_pad": "SAME"}, "auto_pad"),
+    ],
+)
+def test_refusals(attributes, complaint):
+    model, feed = one_node("AveragePool", floats(1, 2, 5), **attributes)
+    with pytest.raises(jaxgraph.Error, match=complaint):
+        jaxgraph.load(model).run(feed)
