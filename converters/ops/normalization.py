@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jaxgraph.converters.context import Context
 from jaxgraph.converters.registry import converts, present
 from jaxgraph.converters.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
+
+
+def widened(c: Context, x: Value) -> Value:
+    """In at least float32."""
+    return x if x.dtype == np.float64 else c.as_type(x, np.float32)
+
+
+def _stashed(c: Context, x: Value, stash_type: int) -> Value:
+    """The ops take statistics in at least float32, so only float64 has to be asked for."""
+    return c.as_type(x, np.float64) if numpy_dtype(stash_type) == np.float64 else x
 
 
 def moments(c: Context, x: Value, axes: list[int], keepdims: bool) -> tuple[Value, Value]:
@@ -30,14 +42,97 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> Value | tuple[Value, ...]:
     axes = list(range(c.axis(axis, x.rank), x.rank))
-    y = c.layer_norm(x, scale, bias, axes=axes, epsilon=epsilon)
+    y = c.layer_norm(_stashed(c, x, stash_type), scale, bias, axes=axes, epsilon=epsilon)
+    y = c.as_type(y, x.dtype)
     c.require(y.shape == x.shape, f"the scale and bias must broadcast to {x.type}")
     if not (c.wants(1) or c.wants(2)):
         return y
-    wide = c.as_type(x, np.float64 if x.dtype == np.float64 else np.float32)
-    mean, variance = moments(c, wide, axes, keepdims=True)
+    mean, variance = moments(c, widened(c, x), axes, keepdims=True)
     inverse = c.reciprocal(c.sqrt(c.add(variance, epsilon)))
     return y, c.as_type(mean, numpy_dtype(stash_type)), c.as_type(inverse, numpy_dtype(stash_type))
+
+
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(
+    c: Context,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,  # the second op is ONNX Runtime's, and has no schema
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value | tuple[Value, Value]:
+    axes = range(c.axis(axis, x.rank), x.rank)
+    data = _stashed(c, x, stash_type)
+    if scale.dtype != data.dtype:  # the result has the scale's type, so it must not pass a narrower
+        data = c.as_type(data, np.float64) if scale.dtype == np.float64 else widened(c, data)
+    y = c.as_type(c.rms_norm(data, scale, axes=axes, epsilon=epsilon), scale.dtype)
+    c.require(y.shape == x.shape, f"the scale must broadcast to {x.type}")
+    if not c.wants(1):
+        return y
+    wide = widened(c, data)
+    mean_square = c.reduce_mean(c.mul(wide, wide), axes=axes, keepdims=True)
+    inverse = c.reciprocal(c.sqrt(c.add(mean_square, epsilon)))
+    return y, c.as_type(inverse, numpy_dtype(stash_type))
+
+
+@converts("GroupNormalization")
+def group_normalization(
+    c: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float,
+    stash_type: int = 1,
+) -> Value:
+    fits = x.rank > 1 and num_groups > 0 and x.shape[1] % num_groups == 0
+    c.require(fits, f"cannot divide the channels of {x.type} into {num_groups} groups")
+    count = num_groups if c.opset < 21 else x.shape[1]
+
+    def per_channel(vector: Value) -> Value:
+        c.require(vector.shape == (count,), f"needs {count} values, not {vector.type}")
+        if count == x.shape[1]:
+            return vector
+        return c.gather(vector, np.arange(count).repeat(x.shape[1] // count), axis=0)
+
+    operands = _stashed(c, x, stash_type), per_channel(scale), per_channel(bias)
+    y = c.group_norm(*operands, groups=num_groups, epsilon=epsilon, channels_last=False)
+    return c.as_type(y, x.dtype)
+
+
+@converts("InstanceNormalization")
+def instance_normalization(
+    c: Context, x: Value, scale: Value, bias: Value, *, epsilon: float
+) -> Value:
+    fits = x.rank > 1 and scale.shape == bias.shape == x.shape[1:2]
+    c.require(fits, f"needs a scale and a bias for each channel of {x.type}")
+    return c.group_norm(
+        x, scale, bias, groups=x.shape[1] or 1, epsilon=epsilon, channels_last=False
+    )
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_normalization(
+    c: Context, x: Value, *, axes: Sequence[int], epsilon: float = 1e-9
+) -> Value:
+    wide = widened(c, x)
+    mean, variance = moments(c, wide, sorted(c.axes(axes or range(x.rank), x.rank)), keepdims=True)
+    return c.as_type(c.div(c.sub(wide, mean), c.add(c.sqrt(variance), epsilon)), x.dtype)
+
+
+@converts("LpNormalization")
+def lp_normalization(c: Context, x: Value, *, axis: int, p: int) -> Value:
+    c.require(p in (1, 2), f"p must be 1 or 2, not {p}")
+    return c.lp_normalize(x, axis=c.axis(axis, x.rank), p=p)
+
+
+@converts("LRN")
+def lrn(c: Context, x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
+    c.require(size > 0, f"the size must be positive, not {size}")
+    axis = c.axis(1, x.rank)
+    return c.local_response_norm(x, axis=axis, size=size, alpha=alpha, beta=beta, bias=bias)
 
 
 @converts("BatchNormalization")
@@ -68,8 +163,7 @@ def batch_normalization(
     # Before opset 14, asking for the statistics is what selects training.
     if not (training_mode if c.opset >= 14 else len(present(c.source.outputs)) > 1):
         return normalized(mean, variance)
-    wide = c.as_type(flat, np.float64 if x.dtype == np.float64 else np.float32)
-    batch = moments(c, wide, [0, *range(2, flat.rank)], keepdims=False)
+    batch = moments(c, widened(c, flat), [0, *range(2, flat.rank)], keepdims=False)
     saved = [c.reshaped(c.as_type(each, mean.dtype), channels) for each in batch]
     running = [
         c.add(c.mul(old, momentum), c.mul(new, 1 - momentum))

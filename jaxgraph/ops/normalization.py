@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import jax.numpy as jnp
 from jax import lax
 
+from jaxgraph.ops.convolution import per_channel
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.registry import Array, op
 
@@ -35,3 +37,68 @@ def batch_norm(
     shape = (-1, *(1,) * (x.ndim - axis - 1))
     scale, bias, mean, variance = (widen(v).reshape(shape) for v in (scale, bias, mean, variance))
     return ((widen(x) - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias).astype(x.dtype)
+
+
+@op()
+def rms_norm(
+    x: Array, scale: Array | None = None, *, axes: tuple[int, ...], epsilon: float
+) -> Array:
+    wide = widen(x)
+    y = wide * lax.rsqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
+    return (y if scale is None else y * scale).astype(x.dtype)
+
+
+@op()
+def group_norm(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    groups: int,
+    epsilon: float,
+    channels_last: bool,
+) -> Array:
+    """Statistics for each example and group of channels; `scale` and `bias` for each channel."""
+    axis = x.ndim - 1 if channels_last else 1
+    spatial = tuple(i for i in range(1, x.ndim) if i != axis)
+    width = x.shape[axis] // groups
+
+    def group_mean(values: Array) -> Array:
+        # By channel first, so that only small vectors are regrouped, in either layout.
+        by_channel = values.mean(spatial, keepdims=True)
+        by_group = by_channel.reshape(len(x), groups, width).mean(2)
+        return by_group.repeat(width, 1).reshape(by_channel.shape)
+
+    wide = widen(x)
+    centred = wide - group_mean(wide)
+    gain = lax.rsqrt(group_mean(centred * centred) + epsilon)
+    if scale is not None:
+        gain = gain * per_channel(scale, x.ndim, channels_last)
+    y = centred * gain
+    if bias is not None:
+        y = y + per_channel(bias, x.ndim, channels_last)
+    return y.astype(x.dtype)
+
+
+@op()
+def lp_normalize(x: Array, *, axis: int, p: int) -> Array:
+    """Divides by the 1-norm or the 2-norm. A vector of zeros stays."""
+    wide = widen(x)
+    # Scaled down first, since the norm can overflow where the result does not.
+    largest = lax.stop_gradient(abs(wide).max(axis, keepdims=True, initial=0))
+    limits = jnp.finfo(wide.dtype)
+    scaled = wide / largest.clip(limits.tiny, 1 / limits.tiny)
+    total = (abs(scaled) ** p).sum(axis, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    return (scaled / (total if p == 1 else jnp.sqrt(total))).astype(x.dtype)
+
+
+@op()
+def local_response_norm(
+    x: Array, *, axis: int, size: int, alpha: float, beta: float, bias: float
+) -> Array:
+    wide = widen(x)
+    window, pads = [1] * x.ndim, [(0, 0)] * x.ndim
+    window[axis], pads[axis] = size, ((size - 1) // 2, size // 2)
+    squares = lax.reduce_window(wide * wide, 0.0, lax.add, window, (1,) * x.ndim, pads)
+    return (wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype)
