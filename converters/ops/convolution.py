@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxgraph.converters.context import Context
+from jaxgraph.converters.ops.normalization import widened
 from jaxgraph.converters.registry import converts
+from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
 Ints = Sequence[int] | None
@@ -98,3 +100,73 @@ def conv(
     window = kernel_window(c, x, kernel, bias, kernel_shape, kernel.shape[0])
     attrs = window_attributes(c, x.shape[2:], window, auto_pad, pads, strides, dilations)
     return c.conv(x, kernel, bias, **attrs, groups=group, channels_last=False)
+
+
+@converts("FusedConv", domain="com.microsoft")
+def fused_conv(
+    c: Context,
+    x: Value,
+    kernel: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+) -> Value:
+    steps = {"pads": pads, "strides": strides, "dilations": dilations}
+    y = conv(c, x, kernel, bias, auto_pad=auto_pad, group=group, kernel_shape=kernel_shape, **steps)
+    if residual is not None:
+        c.require(residual.shape == y.shape, f"cannot add {residual.type} to {y.type}")
+        y = c.add(y, residual)
+    match (activation, *activation_params):
+        case ("",):
+            return y
+        case ("Relu" | "Sigmoid" | "Tanh",):
+            return c.emit(activation.lower(), y)
+        case ("LeakyRelu", slope):
+            return c.where(c.less(y, 0), c.mul(y, slope), y)
+        case ("Clip", low, high):
+            return c.min(c.max(y, low), high)
+        case ("HardSigmoid", slope, offset):
+            return c.min(c.max(c.add(c.mul(y, slope), offset), 0), 1)
+    raise Error(f"the activation {activation!r} with {list(activation_params)} is not supported")
+
+
+@converts("CausalConvWithState")
+def causal_conv_with_state(
+    c: Context,
+    x: Value,
+    kernel: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str,
+    dilation: int = 1,
+) -> tuple[Value, Value]:
+    known = activation in ("none", "silu", "swish")
+    c.require(known, f"the activation {activation!r} is not supported")
+    fits = x.rank == kernel.rank == 3 and kernel.shape[:2] == (x.shape[1], 1)
+    c.require(fits, f"{kernel.type} is not a depthwise kernel for {x.type}")
+    batch, channels, length = x.shape
+    [taps] = kernel_window(c, x, kernel, bias, None, channels)
+    c.require(min(taps, dilation) > 0, "the kernel's size and dilation must be positive")
+    state = (batch, channels, (taps - 1) * dilation)
+    past = c.full(state, 0, x.dtype) if past is None else past
+    c.require(past.shape == state, f"the past state must be {list(state)}, not {past.type}")
+
+    samples = c.concat(past, x, axis=2)
+    present = c.slice(
+        samples, ranges=[(0, batch, 1), (0, channels, 1), (length, samples.shape[2], 1)]
+    )
+    steps = {"strides": [1], "pads": [(0, 0)], "dilations": [dilation]}
+    y = c.conv(samples, kernel, bias, **steps, groups=channels, channels_last=False)
+    if activation != "none":
+        y = widened(c, y)
+        y = c.mul(y, c.sigmoid(y))
+    return c.as_type(y, x.dtype), present

@@ -97,3 +97,10 @@ def max_pool_indices(
     within = indices % math.prod(spatial)
     coordinates = jnp.unravel_index(within, spatial)
     return indices - within + jnp.ravel_multi_index(coordinates, spatial, "clip", "F")
+
+
+@op()
+def max_unpool(x: Array, indices: Array, *, shape: Ints) -> Array:
+    """Zeros, with `x` at the flat `indices`. An index out of range writes nothing."""
+    flat = jnp.zeros(math.prod(shape), x.dtype).at[indices.ravel()]
+    return flat.set(x.ravel(), mode="drop", wrap_negative_indices=False).reshape(shape)

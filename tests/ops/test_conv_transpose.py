@@ -27,7 +27,14 @@ def test_agrees(spatial, window, attributes):
     x, kernel = floats(2, 4, *spatial), floats(4, 3, *window)
     bias = floats(3 * attributes.get("group", 1))
     check_op("ConvTranspose", x, Fixed(kernel), bias, **attributes)
-    agree(*one_node("ConvTranspose", x, kernel, opset=7, **attributes), optimize=False)
+
+
+def test_opset_7_without_rewrites():
+    steps = {"strides": [2, 3], "dilations": [3, 1], "pads": [1, 0, 0, 2], "group": 2}
+    model, feed = one_node(
+        "ConvTranspose", floats(2, 4, 3, 3), floats(4, 3, 2, 2), opset=7, **steps
+    )
+    agree(model, feed, optimize=False)
 
 
 def test_a_large_weight_is_laid_out_before_the_run():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from tests.support import agree, check_op, floats, one_node
+from tests.support import Fixed, agree, check_op, floats, ints, one_node, oracle
 
 WINDOWS = [
     ((9,), {"kernel_shape": [3], "strides": [2], "pads": [2, 1]}),
@@ -16,11 +16,14 @@ WINDOWS = [
 
 
 @pytest.mark.parametrize(("spatial", "window"), WINDOWS)
-@pytest.mark.parametrize("storage_order", [0, 1])
-def test_max_pool(spatial, window, storage_order):
+def test_max_pool(spatial, window):
     x = floats(2, 3, *spatial).round()  # with ties
-    node = one_node("MaxPool", x, opset=22, outputs=2, storage_order=storage_order, **window)
-    agree(*node, optimize=bool(storage_order))
+    check_op("MaxPool", x, opset=22, outputs=2, **window)
+
+
+def test_column_major_indices():
+    x = floats(2, 3, 4, 5, 3)
+    check_op("MaxPool", x, opset=8, outputs=2, kernel_shape=[2, 3, 2], storage_order=1)
 
 
 @pytest.mark.parametrize(("spatial", "window"), WINDOWS)
@@ -62,3 +65,22 @@ def test_refusals(attributes, complaint):
     model, feed = one_node("AveragePool", floats(1, 2, 5), **attributes)
     with pytest.raises(jaxgraph.Error, match=complaint):
         jaxgraph.load(model).run(feed)
+
+
+@pytest.mark.parametrize(("spatial", "window"), WINDOWS[2:5])
+def test_lp_pool(spatial, window):
+    check_op("LpPool", floats(2, 3, *spatial), opset=18, p=3, **window)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_older_lp_pools(p):
+    check_op("LpPool", floats(2, 3, 5, 4), opset=7, p=p, kernel_shape=[2, 3])
+    check_op("GlobalLpPool", floats(2, 3, 5, 4), opset=7, p=p)
+
+
+@pytest.mark.parametrize("shape", [[], [Fixed(ints(2, 3, 5, 7))]])
+def test_max_unpool(shape):
+    window = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 0]}
+    image = floats(2, 3, 5, 7 if shape else 6)
+    pooled = oracle(*one_node("MaxPool", image, outputs=2, **window))
+    check_op("MaxUnpool", *pooled.values(), *shape, opset=9, **window)
