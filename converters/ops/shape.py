@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,28 @@ from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 Ints = Value | Sequence[int]  # an input in later opsets, an attribute in earlier ones
+
+
+def require_choice(c: Context, attribute: str, value: str, choices: Collection[str]) -> None:
+    c.require(value in choices, f"{attribute} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def as_scalar(c: Context, value: Value) -> Value:
+    """Exporters write a scalar with rank 0 or 1. Unlike `c.scalar`, this leaves it an operand."""
+    c.require(value.type.size == 1, f"expected one element, not {value.type}")
+    return c.reshaped(value, ())
+
+
+def along(c: Context, vector: Value, axis: int, rank: int) -> Value:
+    """Shapes a vector to broadcast along one axis."""
+    return c.reshaped(vector, [vector.type.size if each == axis else 1 for each in range(rank)])
+
+
+def crop(c: Context, x: Value, bounds: Mapping[int, tuple[int, int]]) -> Value:
+    """`slice` to a (start, stop) on some axes, unless that is all of `x`."""
+    whole = [(0, dim, 1) for dim in x.shape]
+    ranges = [(*bounds.get(axis, (0, dim)), 1) for axis, dim in enumerate(x.shape)]
+    return x if ranges == whole else c.slice(x, ranges=ranges)
 
 
 @converts("Identity", structural=True)
@@ -116,3 +138,36 @@ def slice_(
         ranges[axis] = (picked[0], picked[-1] + 1, stride) if picked else (0, 0, 1)
     y = c.slice(x, ranges=ranges)
     return c.flip(y, axes=sorted(flipped)) if flipped else y
+
+
+@converts("Tile")
+def tile(c: Context, x: Value, repeats: Value) -> Value:
+    counts = c.ints(repeats)
+    fits = len(counts) == x.rank and min(counts, default=0) >= 0
+    c.require(fits, f"cannot repeat {x.type} {counts} times")
+    return c.tile(x, repeats=counts)
+
+
+@converts("DepthToSpace")
+def depth_to_space(c: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    require_choice(c, "mode", mode, ("DCR", "CRD"))
+    fits = x.rank == 4 and blocksize > 0 and x.shape[1] % blocksize**2 == 0
+    c.require(fits, f"cannot move the channels of {x.type} into blocks of {blocksize}")
+    batch, depth, height, width = x.shape
+    channels, block = depth // blocksize**2, (blocksize, blocksize)
+    parts = (*block, channels) if mode == "DCR" else (channels, *block)
+    perm = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
+    y = c.transpose(c.reshape(x, shape=(batch, *parts, height, width)), perm=perm)
+    return c.reshape(y, shape=(batch, channels, height * blocksize, width * blocksize))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(c: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    require_choice(c, "mode", mode, ("DCR", "CRD"))
+    fits = x.rank == 4 and blocksize > 0 and all(dim % blocksize == 0 for dim in x.shape[2:])
+    c.require(fits, f"cannot cut {x.type} into blocks of {blocksize}")
+    batch, channels = x.shape[:2]
+    height, width = (dim // blocksize for dim in x.shape[2:])
+    blocks = c.reshape(x, shape=(batch, channels, height, blocksize, width, blocksize))
+    y = c.transpose(blocks, perm=(0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return c.reshape(y, shape=(batch, channels * blocksize**2, height, width))

@@ -1,17 +1,31 @@
 """Reads and writes at computed positions. A negative index counts from the end.
 
 A compiled program cannot raise, so an index out of range reads NaN (for integers, an extreme
-value) rather than a plausible neighbour.
+value) rather than a plausible neighbour, and writes nothing.
 """
 
 from __future__ import annotations
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgraph.ops.registry import Array, Namespace, portable_op
+from jaxgraph.ir.types import is_integer
+from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+
+Key = tuple[Array, ...]  # one array of indices for each leading axis
+
+# reduction -> the method of JAX's `x.at[key]`, and NumPy's function
+_COMBINERS = {
+    "add": ("add", np.add),
+    "max": ("max", np.maximum),
+    "min": ("min", np.minimum),
+    "mul": ("multiply", np.multiply),
+}
+SCATTER_REDUCTIONS = ("none", "mean", *_COMBINERS)
 
 
 @portable_op()
@@ -27,4 +41,78 @@ def gather_nd(xp: Namespace, x: Array, indices: Array, *, batch_dims: int) -> Ar
     columns = tuple(indices[..., i] for i in range(indices.shape[-1]))
     key = (row, *columns) if batch_dims else columns
     source = rows if batch_dims else x
-    return source[key] if xp is np else jnp.asarray(source).at[key].get(mode="fill")
+    return _read(xp, source, key)
+
+
+@portable_op()
+def gather_elements(xp: Namespace, x: Array, indices: Array, *, axis: int) -> Array:
+    """On the other axes, `indices` broadcasts against `x`."""
+    return xp.take_along_axis(x, indices, axis)
+
+
+@portable_op()
+def scatter_elements(
+    xp: Namespace, x: Array, indices: Array, updates: Array, *, axis: int, reduction: str
+) -> Array:
+    key = list(xp.indices(indices.shape, indices.dtype, sparse=True))
+    key[axis] = indices
+    return _scatter(xp, x, tuple(key), updates, reduction)
+
+
+@portable_op()
+def scatter_nd(xp: Namespace, x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
+    key = tuple(indices[..., i] for i in range(indices.shape[-1]))
+    return _scatter(xp, x, key, updates, reduction)
+
+
+@op()
+def scatter_slices(x: Array, indices: Array, updates: Array, *, axis: int) -> Array:
+    """Overwrites whole slices along `axis`. `indices` has a row for each entry of axis 0."""
+    require_one_type(x, updates)
+
+    def write(sample: Array, positions: Array, slices: Array) -> Array:
+        return sample.at[(slice(None),) * (axis - 1) + (positions,)].set(slices, mode="drop")
+
+    return jax.vmap(write)(x, indices, updates)
+
+
+def _read(xp: Namespace, x: Array, key: Key) -> Array:
+    return x[key] if xp is np else jnp.asarray(x).at[key].get(mode="fill")
+
+
+def _scatter(xp: Namespace, x: Array, key: Key, updates: Array, reduction: str) -> Array:
+    require_one_type(x, updates)
+    if not updates.size:
+        return x
+    if reduction == "mean":
+        return _scatter_mean(xp, x, key, updates).astype(x.dtype)
+    if x.dtype == np.bool_:
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    if reduction in ("add", "mul"):
+        return _write(xp, widen(x), key, widen(updates), reduction).astype(x.dtype)
+    return _write(xp, x, key, updates, reduction)
+
+
+def _scatter_mean(xp: Namespace, x: Array, key: Key, updates: Array) -> Array:
+    """The original element counts as one of the values. Integers round down."""
+    wide = np.dtype(f"{x.dtype.kind}8") if is_integer(x.dtype) else widen(x).dtype
+    x, updates = x.astype(wide), updates.astype(wide)
+    counts = _write(xp, xp.ones_like(x), key, xp.ones_like(updates), "add")
+    if not is_integer(wide):
+        return _write(xp, x, key, updates, "add") / counts
+    # Quotients and remainders are summed apart, because the plain sum could overflow.
+    parts = zip(xp.divmod(x, counts), xp.divmod(updates, _read(xp, counts, key)), strict=True)
+    quotients, remainders = (_write(xp, old, key, new, "add") for old, new in parts)
+    return quotients + remainders // counts
+
+
+def _write(xp: Namespace, x: Array, key: Key, updates: Array, reduction: str) -> Array:
+    if xp is not np:
+        method = "set" if reduction == "none" else _COMBINERS[reduction][0]
+        return getattr(x.at[key], method)(updates, mode="drop")
+    y = x.copy()
+    if reduction == "none":
+        y[key] = updates
+    else:
+        _COMBINERS[reduction][1].at(y, key, updates)
+    return y

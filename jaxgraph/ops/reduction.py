@@ -1,4 +1,4 @@
-"""Reductions. They keep their operand's element type, and sum narrow floats in float32."""
+"""Reductions and running totals. They keep the element type, and sum narrow floats in float32."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgraph.ir.types import is_integer
 from jaxgraph.ops.elementwise import div, widen
-from jaxgraph.ops.registry import Array, Namespace, portable_op
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 Axes = tuple[int, ...]
 
@@ -53,3 +54,52 @@ def reduce_max(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
 @portable_op()
 def reduce_min(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
     return xp.min(x, axes, keepdims=keepdims, initial=None if x.size else highest(x.dtype))
+
+
+def as_real(x: Array) -> Array:
+    """In a float type that is wide enough to compute with."""
+    return x.astype(np.float64) if is_integer(x.dtype) else widen(x)
+
+
+@portable_op()
+def reduce_l1(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return reduce_sum(xp, xp.abs(x), axes=axes, keepdims=keepdims)
+
+
+@portable_op()
+def reduce_l2(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return xp.sqrt(xp.sum(xp.square(as_real(x)), axes, keepdims=keepdims)).astype(x.dtype)
+
+
+@portable_op()
+def reduce_sum_square(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return xp.sum(xp.square(widen(x)), axes, keepdims=keepdims).astype(x.dtype)
+
+
+@portable_op()
+def reduce_log_sum(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return xp.log(xp.sum(as_real(x), axes, keepdims=keepdims)).astype(x.dtype)
+
+
+@portable_op()
+def reduce_log_sum_exp(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    real = as_real(x)
+    peak = reduce_max(xp, real, axes=axes, keepdims=True)
+    shift = xp.where(xp.isfinite(peak), peak, 0)
+    y = xp.log(xp.sum(xp.exp(real - shift), axes, keepdims=True)) + shift
+    return (y if keepdims else xp.squeeze(y, axes)).astype(x.dtype)
+
+
+@portable_op()
+def cumulative_sum(xp: Namespace, x: Array, *, axis: int) -> Array:
+    return xp.cumsum(widen(x), axis).astype(x.dtype)
+
+
+@portable_op()
+def cumulative_prod(xp: Namespace, x: Array, *, axis: int) -> Array:
+    return xp.cumprod(widen(x), axis).astype(x.dtype)
+
+
+@op()
+def cumulative_log_sum_exp(x: Array, *, axis: int) -> Array:
+    return lax.cumlogsumexp(widen(x), axis).astype(x.dtype)

@@ -53,3 +53,14 @@ def flip(xp: Namespace, x: Array, *, axes: tuple[int, ...]) -> Array:
 @portable_op()
 def iota(xp: Namespace, *, size: int, dtype: np.dtype) -> Array:
     return xp.arange(size, dtype=dtype)
+
+
+@portable_op()
+def tile(xp: Namespace, x: Array, *, repeats: tuple[int, ...]) -> Array:
+    return xp.tile(x, repeats)
+
+
+@portable_op()
+def repeat(xp: Namespace, x: Array, *, axis: int, count: int) -> Array:
+    """Each element `count` times in a row."""
+    return xp.repeat(x, count, axis)

@@ -1,0 +1,225 @@
+"""Resize and Upsample, as one resampling for each axis that changes.
+
+Sizes and coordinates are computed in float32, as ONNX Runtime does: which pixel is the nearest, and
+even how many there are, can hang on the last bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxgraph.converters.context import Context
+from jaxgraph.converters.ops.shape import along, crop, require_choice
+from jaxgraph.converters.registry import converts
+from jaxgraph.ir.graph import Value
+from jaxgraph.ops.resize import ROUNDINGS, nearest_taps, weighted_taps
+
+Table = Value | np.ndarray  # a Value only where a region of interest depends on data
+
+_CROP = "tf_crop_and_resize"
+_TRANSFORMATIONS = (
+    "align_corners",
+    "asymmetric",
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    _CROP,
+)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    old: int
+    new: int
+    scale: float  # not always new / old: a size is rounded
+
+
+@dataclass(frozen=True)
+class _Filter:
+    mode: str
+    rounding: str | None  # None before opset 11: down to enlarge, and up to shrink
+    cubic: float
+    antialias: bool
+    exclude_outside: bool
+
+
+@converts("Resize", "Upsample")
+def resize(
+    c: Context,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | Sequence[float] | None = None,
+    sizes: Value | None = None,
+    *,
+    mode: str,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "asymmetric",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    nearest_mode: str | None = None,
+) -> Value:
+    if c.opset < 11 and roi is not None:  # the second input was the scales
+        roi, scales = None, roi
+    transformation = coordinate_transformation_mode
+    require_choice(c, "mode", mode, ("nearest", "linear", "cubic"))
+    require_choice(c, "coordinate_transformation_mode", transformation, _TRANSFORMATIONS)
+    if nearest_mode is not None:
+        require_choice(c, "nearest_mode", nearest_mode, ROUNDINGS)
+    is_number = x.type.is_float or x.type.is_integer
+    c.require(mode == "nearest" or is_number, f"cannot interpolate {x.dtype}")
+    chosen = range(x.rank) if axes is None else c.axes(axes, x.rank)
+    plan = _plan(c, x, chosen, _given(scales), _given(sizes), keep_aspect_ratio_policy)
+    extents = dict(enumerate(x.shape)) | {axis.index: axis.new for axis in plan}
+    if 0 in extents.values():
+        return c.full(extents.values(), 0, x.dtype)
+    c.require(x.type.size > 0, f"cannot resize the empty {x.type} to {list(extents.values())}")
+
+    real = np.float64 if x.dtype == np.float64 and mode != "nearest" else np.float32
+    if transformation == _CROP:
+        coordinates = _crop_coordinates(c, plan, _given(roi), real)
+    else:
+        changed = (axis for axis in plan if axis.scale != 1)
+        coordinates = {axis: _coordinates(axis, transformation, real) for axis in changed}
+    if not coordinates:
+        return x
+
+    method = _Filter(mode, nearest_mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
+    y = x if mode == "nearest" else c.as_type(x, _arithmetic_type(x))
+    for axis in sorted(coordinates, key=_cheapest_first):
+        y = _resize_axis(c, y, axis, coordinates[axis], method)
+    y = _narrowed(c, y, x)
+    if transformation == _CROP:
+        for axis, table in coordinates.items():
+            y = c.where(
+                along(c, _is_inside(c, table, axis), axis.index, x.rank), y, extrapolation_value
+            )
+    return y
+
+
+def _given(value: Any) -> Any:
+    """Opset 11 has no way to leave an input out but to make it empty."""
+    return None if isinstance(value, Value) and not value.type.size else value
+
+
+def _plan(
+    c: Context, x: Value, axes: Sequence[int], scales: Any, sizes: Value | None, policy: str
+) -> list[_Axis]:
+    c.require((scales is None) != (sizes is None), "needs either scales or sizes")
+    require_choice(c, "keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+    target = c.static(scales if sizes is None else sizes)
+    c.require(target.shape == (len(axes),), f"{target.tolist()} does not fit {len(axes)} axes")
+    old = np.array([x.shape[axis] for axis in axes], np.float32)
+    if sizes is None:
+        factors = target.astype(np.float32)
+        c.require(bool((factors > 0).all()), f"the scales {target.tolist()} must be positive")
+        new = old * factors
+    else:
+        c.require(bool((target >= 0).all()), f"the sizes {target.tolist()} must not be negative")
+        new = target
+        factors = np.divide(new.astype(np.float32), old, out=np.ones_like(old), where=old > 0)
+        if policy != "stretch":
+            factors[:] = factors.min() if policy == "not_larger" else factors.max()
+            new = old * factors + 0.5
+    return [
+        _Axis(axis, x.shape[axis], int(extent), float(factor))
+        for axis, extent, factor in zip(axes, new, factors, strict=True)
+    ]
+
+
+def _coordinates(axis: _Axis, transformation: str, real: type) -> np.ndarray:
+    """Where in the input each output pixel lies."""
+    pixels = np.arange(axis.new, dtype=real)
+    centres = (pixels + 0.5) / axis.scale
+    match transformation:
+        case "align_corners":
+            return pixels * (axis.old - 1) / max(axis.new - 1, 1)
+        case "asymmetric":
+            return pixels / axis.scale
+        case "tf_half_pixel_for_nn":
+            return centres
+        case "half_pixel_symmetric":
+            return (axis.old - axis.new / axis.scale) / 2 + centres - 0.5
+        case "pytorch_half_pixel" if axis.new == 1:
+            return pixels
+    return centres - 0.5
+
+
+def _crop_coordinates(
+    c: Context, plan: list[_Axis], roi: Value | None, real: type
+) -> dict[_Axis, Table]:
+    """The region decides no shape, so one that depends on data stays an operand."""
+    count = len(plan)
+    if roi is None:
+        roi = c.literal([0] * count + [1] * count, real)
+    c.require(roi.shape == (2 * count,), f"the roi {roi.type} does not fit {count} axes")
+    known = c.known(roi)
+    coordinates: dict[_Axis, Table] = {}
+    for i, axis in enumerate(plan):
+        # A blend of the region's two ends, so that rounding cannot push either out of the image.
+        ahead = _coordinates(axis, "align_corners", real)
+        if axis.new == 1:
+            ahead += (axis.old - 1) / 2
+        behind = axis.old - 1 - ahead
+        if known is None:
+            start, end = (c.as_type(crop(c, roi, {0: (j, j + 1)}), real) for j in (i, count + i))
+            coordinates[axis] = c.add(c.mul(start, behind), c.mul(end, ahead))
+        elif (known[i], known[count + i], axis.new) != (0, 1, axis.old):
+            coordinates[axis] = real(known[i]) * behind + real(known[count + i]) * ahead
+    return coordinates
+
+
+def _is_inside(c: Context, coordinates: Table, axis: _Axis) -> Value:
+    if isinstance(coordinates, np.ndarray):
+        return c.literal((coordinates >= 0) & (coordinates <= axis.old - 1))
+    return c.and_(c.greater_equal(coordinates, 0), c.less_equal(coordinates, axis.old - 1))
+
+
+def _cheapest_first(axis: _Axis) -> tuple[bool, int]:
+    """Shrink before enlarging, and read along the inner axes while the tensor is smallest."""
+    grows = axis.new > axis.old
+    return grows, -axis.index if grows else axis.index
+
+
+def _resize_axis(c: Context, x: Value, axis: _Axis, coordinates: Table, method: _Filter) -> Value:
+    def tables(op: Any, **attrs: Any) -> Any:
+        if isinstance(coordinates, np.ndarray):
+            return op(np, coordinates, extent=axis.old, **attrs)
+        return c.emit(op.__name__, coordinates, extent=axis.old, **attrs)
+
+    if method.mode != "nearest":
+        indices, weights = tables(
+            weighted_taps,
+            cubic=method.cubic if method.mode == "cubic" else None,
+            stretch=max(1 / axis.scale, 1) if method.antialias else 1,
+            exclude_outside=method.exclude_outside,
+        )
+        return c.resample(x, indices, weights, axis=axis.index)
+    rounding = method.rounding or ("ceil" if axis.scale < 1 else "floor")
+    indices, count = tables(nearest_taps, rounding=rounding), axis.new // axis.old
+    if isinstance(indices, np.ndarray) and np.array_equal(
+        indices, np.arange(axis.old).repeat(count)
+    ):
+        return c.repeat(x, axis=axis.index, count=count)
+    return c.gather(x, indices, axis=axis.index)
+
+
+def _arithmetic_type(x: Value) -> type:
+    is_wide = x.dtype.itemsize > (2 if x.type.is_integer else 4)
+    return np.float64 if is_wide else np.float32
+
+
+def _narrowed(c: Context, y: Value, like: Value) -> Value:
+    """Back in the input's type. Integers round and saturate, since a cubic filter overshoots."""
+    if like.type.is_integer and y.type.is_float:
+        limits = np.iinfo(like.dtype)
+        y = c.min(c.max(c.round(y), float(limits.min)), float(limits.max))
+    return c.as_type(y, like.dtype)

@@ -1,0 +1,165 @@
+"""Ops on boxes: pooling over regions of an image, and suppression of overlaps.
+
+How much work a box needs depends on its content, so these loop inside XLA.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.registry import Array, op
+from jaxgraph.ops.resize import filter_taps
+
+
+@op()
+def roi_align(
+    x: Array,
+    boxes: Array,
+    images: Array,
+    *,
+    size: tuple[int, int],
+    scale: float,
+    samples: int,
+    half_pixel: bool,
+    mode: str,
+) -> Array:
+    """Pools each box (x1, y1, x2, y2) of the image with its index in `images` to (C, *size).
+
+    A bin takes `samples` samples along each axis, or about one a pixel if that is 0.
+    """
+    pixels = jnp.moveaxis(widen(x), 1, -1)
+
+    def pool(box: Array, image: Array) -> Array:
+        start, end = box.reshape(2, 2)[:, ::-1] * scale - (0.5 if half_pixel else 0)
+        span = end - start if half_pixel else jnp.maximum(end - start, 1)
+        counts = (samples, samples) if samples else _samples_per_bin(span, size)
+
+        def taps(axis: int, sample: Array) -> list[tuple[Array, Array]]:
+            extent, width = x.shape[2 + axis], span[axis] / size[axis]
+            share = (sample.astype(box.dtype) + 0.5) / counts[axis]
+            at = start[axis] + (np.arange(size[axis], dtype=box.dtype) + share) * width
+            positions, weights = filter_taps(jnp, jnp.clip(at, 0, extent - 1), None)
+            indices = jnp.minimum(positions, extent - 1).astype(np.int32)
+            return list(zip(indices, weights * ((at >= -1) & (at <= extent)), strict=True))
+
+        def add_sample(step: Array, pooled: Array) -> Array:
+            down, across = jnp.divmod(step, counts[1])
+            terms = [
+                _read_grid(pixels, image, rows, columns) * jnp.outer(upright, level)[..., None]
+                for (rows, upright), (columns, level) in itertools.product(
+                    taps(0, down), taps(1, across)
+                )
+            ]
+            # ONNX takes the maximum of the four weighted taps, not of the value that they sum to.
+            return sum(terms, pooled) if mode == "avg" else jnp.stack([pooled, *terms]).max(0)
+
+        total = counts[0] * counts[1]
+        nothing = jnp.full((*size, x.shape[1]), 0 if mode == "avg" else -np.inf, pixels.dtype)
+        pooled = lax.fori_loop(0, total, add_sample, nothing)
+        return jnp.where(total > 0, pooled / total if mode == "avg" else pooled, 0)
+
+    return jnp.moveaxis(jax.vmap(pool)(boxes.astype(pixels.dtype), images), -1, 1).astype(x.dtype)
+
+
+def _samples_per_bin(span: Array, size: tuple[int, int]) -> Array:
+    # In integers, because XLA divides by multiplying with a reciprocal, and 21 * (1 / 7) > 3.
+    whole = jnp.where(jnp.isfinite(span) & (span > 0), jnp.ceil(span), 0).astype(np.int32)
+    return -(-whole // np.array(size, np.int32))
+
+
+def _read_grid(pixels: Array, image: Array, rows: Array, columns: Array) -> Array:
+    return pixels.at[image, rows[:, None], columns].get(mode="fill", wrap_negative_indices=False)
+
+
+@op()
+def max_roi_pool(x: Array, boxes: Array, *, size: tuple[int, int], scale: float) -> Array:
+    """Pools each box (image, x1, y1, x2, y2), rounded to whole pixels, to (C, *size)."""
+    pixels = jnp.moveaxis(x, 1, -1)
+
+    def pool(box: Array) -> Array:
+        first, last = lax.round(box[1:].reshape(2, 2)[:, ::-1] * scale)
+        (top, bottom), (left, right) = (
+            _bins(first[axis], last[axis], size[axis], x.shape[2 + axis]) for axis in (0, 1)
+        )
+        height, width = (bottom - top).max(), (right - left).max()
+
+        def add_pixel(step: Array, pooled: Array) -> Array:
+            down, across = jnp.divmod(step, width)
+            # A bin that is smaller than the largest reads its last pixel again.
+            rows = jnp.minimum(top + down, bottom - 1)
+            columns = jnp.minimum(left + across, right - 1)
+            return jnp.maximum(pooled, _read_grid(pixels, box[0].astype(np.int32), rows, columns))
+
+        nothing = jnp.full((*size, x.shape[1]), -np.inf, x.dtype)
+        pooled = lax.fori_loop(0, height * width, add_pixel, nothing)
+        return jnp.where(((top < bottom)[:, None] & (left < right))[..., None], pooled, 0)
+
+    return jnp.moveaxis(jax.vmap(pool)(widen(boxes)), -1, 1)
+
+
+def _bins(first: Array, last: Array, count: int, extent: int) -> Array:
+    """The starts and the stops of `count` bins that cover the pixels from `first` to `last`."""
+    # The edges hang on the last bit of this quotient, which XLA's float32 division does not keep.
+    width = (jnp.maximum(last - first + 1, 1).astype(np.float64) / count).astype(np.float32)
+    edges = np.arange(count + 1, dtype=np.float32) * width
+    bounds = jnp.stack([jnp.floor(edges[:-1]), jnp.ceil(edges[1:])]) + first
+    return jnp.clip(bounds, 0, extent).astype(np.int32)
+
+
+@op()
+def non_max_suppression(
+    boxes: Array,
+    scores: Array,
+    limit: Array,
+    iou_threshold: Array,
+    score_threshold: Array | None = None,
+    *,
+    capacity: int,
+    centered: bool,
+) -> Array:
+    """For each image and class, the boxes that survive, best first, then -1 up to `capacity`.
+
+    `boxes` is (image, box, 4): two opposite corners, or if `centered` a centre and a size.
+    `scores` is (image, class, box).
+    """
+    one, other = jnp.split(jnp.swapaxes(boxes, 1, 2), 2, 1)
+    if centered:
+        lows, highs = one - other / 2, one + other / 2
+    else:
+        lows, highs = jnp.minimum(one, other), jnp.maximum(one, other)
+    areas = (highs - lows).prod(1)
+
+    def select(image: Array, score: Array) -> Array:
+        low, high, area = lows[image], highs[image], areas[image]
+
+        def unfinished(state: tuple[Array, ...]) -> Array:
+            count, _, alive = state
+            return (count < jnp.minimum(limit, capacity)) & alive.any()
+
+        def take_best(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            count, chosen, alive = state
+            top = jnp.where(alive, score, -np.inf).max()
+            best = lax.argmax(alive & (score == top), 0, np.int32)
+            sides = jnp.minimum(high, high[:, best, None]) - jnp.maximum(low, low[:, best, None])
+            shared = jnp.maximum(sides[0], 0) * jnp.maximum(sides[1], 0)
+            overlaps = shared / (area + area[best] - shared) > iou_threshold
+            return count + 1, chosen.at[count].set(best), (alive & ~overlaps).at[best].set(False)
+
+        alive = ~jnp.isnan(score) if score_threshold is None else score > score_threshold
+        state = jnp.int32(0), jnp.full(capacity, -1, np.int32), alive
+        return lax.while_loop(unfinished, take_best, state)[1]
+
+    # A CPU does least work with one class after another, and a GPU with all of them in step.
+    chosen = lax.platform_dependent(
+        np.repeat(np.arange(len(scores), dtype=np.int32), scores.shape[1]),
+        scores.reshape(-1, scores.shape[2]),
+        cpu=lambda *problems: lax.map(lambda problem: select(*problem), problems),
+        default=jax.vmap(select),
+    )
+    return chosen.reshape(*scores.shape[:2], capacity).astype(np.int64)

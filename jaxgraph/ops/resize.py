@@ -1,0 +1,79 @@
+"""Resizing, one axis at a time.
+
+A *coordinate* is a position in the input, in pixels, with the first pixel's centre at 0. Its *taps*
+are the pixels that contribute to it. Tables of taps are (tap, coordinate).
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+
+ROUNDINGS = {
+    "round_prefer_floor": lambda xp, x: xp.ceil(x - 0.5),
+    "round_prefer_ceil": lambda xp, x: xp.floor(x + 0.5),
+    "floor": lambda xp, x: xp.floor(x),
+    "ceil": lambda xp, x: xp.ceil(x),
+}
+_MOST_UNROLLED_TAPS = 4
+
+
+def filter_taps(
+    xp: Namespace, coordinates: Array, cubic: float | None, stretch: float = 1
+) -> tuple[Array, Array]:
+    """The taps' positions, as floats and without regard to bounds, and their weights.
+
+    The filter is Keys' cubic with the coefficient `cubic`, or linear if that is None.
+    """
+    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    offsets = np.arange(1 - reach, reach + 1, dtype=coordinates.dtype)[:, None]
+    whole = xp.floor(coordinates)
+    distance = xp.abs(offsets - (coordinates - whole)) / stretch
+    if cubic is None:
+        return whole + offsets, xp.maximum(1 - distance, 0)
+    near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
+    far = cubic * (distance - 1) * (distance - 2) ** 2
+    return whole + offsets, xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))
+
+
+@portable_op()
+def nearest_taps(xp: Namespace, coordinates: Array, *, extent: int, rounding: str) -> Array:
+    return xp.clip(ROUNDINGS[rounding](xp, coordinates), 0, extent - 1).astype(np.int32)
+
+
+@portable_op()
+def weighted_taps(
+    xp: Namespace,
+    coordinates: Array,
+    *,
+    extent: int,
+    cubic: float | None,
+    stretch: float,
+    exclude_outside: bool,
+) -> tuple[Array, Array]:
+    """The tables for `resample`. A tap outside the input reads the edge, unless it is excluded."""
+    positions, weights = filter_taps(xp, coordinates, cubic, stretch)
+    inside = xp.clip(positions, 0, extent - 1)
+    if exclude_outside:
+        weights = xp.where(inside == positions, weights, 0)
+    total = weights.sum(0)
+    return inside.astype(np.int32), weights / xp.where(total == 0, 1, total)
+
+
+@op()
+def resample(x: Array, indices: Array, weights: Array, *, axis: int) -> Array:
+    """Weighted sums of slices along `axis`. The indices are within bounds."""
+
+    def read(taps: Array) -> Array:
+        key = (slice(None),) * axis + (taps,)
+        return x.at[key].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    weights = weights.astype(x.dtype).reshape(weights.shape + (1,) * (x.ndim - axis - 1))
+    if len(indices) > _MOST_UNROLLED_TAPS:
+        return (read(indices) * weights).sum(axis)
+    # Unrolled, the sum is one elementwise kernel with no intermediate tensor.
+    first, *rest = (read(taps) * weight for taps, weight in zip(indices, weights, strict=True))
+    return sum(rest, first)

@@ -1,0 +1,80 @@
+"""Sampling of images on a grid of positions, normalized to [-1, 1] and listed innermost first."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.reduction import as_real
+from jaxgraph.ops.registry import Array, op
+from jaxgraph.ops.resize import filter_taps
+
+_CUBIC_COEFFICIENT = -0.75
+_FAR_OUTSIDE = 2.0**30  # stands in for an infinite coordinate, whose weights would be NaN
+
+
+@op()
+def affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> Array:
+    """`theta` is (N, rank, rank + 1), and the grid (N, *size, rank)."""
+    rank = len(size)
+    matrices = jnp.expand_dims(widen(theta), range(1, rank + 1))
+    grid = matrices[..., rank]
+    for axis, extent in enumerate(size):
+        edge = 1 if align_corners else 1 - 1 / max(extent, 1)
+        line = np.linspace(-edge, edge, extent, dtype=matrices.dtype)
+        grid = grid + line.reshape(extent, *(1,) * (rank - axis)) * matrices[..., rank - 1 - axis]
+    return grid.astype(theta.dtype)
+
+
+@op()
+def grid_sample(x: Array, grid: Array, *, mode: str, padding: str, align_corners: bool) -> Array:
+    """`x` is (N, C, *spatial), `grid` (N, *size, rank), and the result (N, C, *size)."""
+    spatial, size = x.shape[2:], grid.shape[1:-1]
+
+    def taps(normalized: Array, extent: int) -> list[tuple[Array, Array]]:
+        coordinates = _in_pixels(normalized, extent, align_corners)
+        if mode == "nearest":
+            positions, weights = jnp.rint(coordinates)[None], jnp.ones_like(coordinates)[None]
+        else:
+            cubic = _CUBIC_COEFFICIENT if mode == "cubic" else None
+            positions, weights = filter_taps(jnp, coordinates, cubic)
+        indices = _padded(positions.astype(np.int32), extent, padding, align_corners)
+        return list(zip(indices, weights, strict=True))
+
+    def sample(image: Array, points: Array) -> Array:
+        per_axis = [taps(points[:, -1 - axis], extent) for axis, extent in enumerate(spatial)]
+        terms = []
+        for corner in itertools.product(*per_axis):
+            key, weights = zip(*corner, strict=True)
+            pixels = image.at[key].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            if mode == "nearest":
+                return pixels
+            terms.append(as_real(pixels) * math.prod(weights)[:, None])
+        return sum(terms[1:], terms[0]).astype(x.dtype)
+
+    # With the channels last, each tap reads one contiguous run.
+    points = widen(grid).reshape(len(grid), math.prod(size), len(spatial))
+    y = jax.vmap(sample)(jnp.moveaxis(x, 1, -1), points)
+    return jnp.moveaxis(y, -1, 1).reshape(*x.shape[:2], *size)
+
+
+def _in_pixels(normalized: Array, extent: int, align_corners: bool) -> Array:
+    doubled = (normalized + 1) * (extent - 1) if align_corners else (normalized + 1) * extent - 1
+    return jnp.clip(doubled / 2, -_FAR_OUTSIDE, _FAR_OUTSIDE)
+
+
+def _padded(indices: Array, extent: int, padding: str, align_corners: bool) -> Array:
+    """The pixels that taps read. With zeros for padding, they stay out of bounds."""
+    if padding == "zeros":
+        return indices
+    if padding == "border" or extent == 1:
+        return jnp.clip(indices, 0, extent - 1)
+    # The mirror stands on the last pixel's centre, or else on its outer edge.
+    period = 2 * (extent - 1) if align_corners else 2 * extent
+    phase = indices % period
+    return jnp.where(phase < extent, phase, period - phase - (0 if align_corners else 1))

@@ -1,0 +1,83 @@
+"""Ops that find positions by looking at values. Positions are int64.
+
+Where the number of results depends on data, it is the attribute `count`, which an earlier stage
+has computed.
+"""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgraph.ir.types import is_float
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+
+
+@portable_op()
+def arg_max(xp: Namespace, x: Array, *, axis: int) -> Array:
+    """The first of equal maxima."""
+    return np.argmax(x, axis) if xp is np else lax.argmax(x, axis, np.int32).astype(np.int64)
+
+
+@portable_op()
+def arg_min(xp: Namespace, x: Array, *, axis: int) -> Array:
+    """The first of equal minima."""
+    return np.argmin(x, axis) if xp is np else lax.argmin(x, axis, np.int32).astype(np.int64)
+
+
+@op()
+def top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    """The values in order, and their positions. Of equal values the earlier comes first."""
+    keys = rows = jnp.moveaxis(x, axis, -1)
+    if not largest:
+        keys = -keys if is_float(x.dtype) else ~keys
+    if is_float(x.dtype):
+        keys = jnp.where(keys == 0, 0, keys)  # XLA would rank -0 below 0
+    positions = lax.top_k(keys, k)[1]
+    values = jnp.take_along_axis(rows, positions, -1)
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(positions, -1, axis).astype(np.int64)
+
+
+@portable_op()
+def nonzero(xp: Namespace, mask: Array, *, count: int) -> Array:
+    """The coordinates of the true elements, as (rank, count)."""
+    if not count or not mask.ndim:
+        return xp.zeros((mask.ndim, count), np.int64)
+    coordinates = np.nonzero(mask) if xp is np else jnp.nonzero(mask, size=count)
+    return xp.stack(coordinates).astype(np.int64)
+
+
+@op()
+def group_rows(rows: Array) -> tuple[Array, Array]:
+    """A matrix's stable lexicographic order, and which places in it start a run of equal rows.
+
+    As in NumPy, NaNs are equal to each other here, and come last.
+    """
+
+    def sort_by(order: Array, column: Array) -> tuple[Array, None]:
+        return lax.sort_key_val(column[order], order, is_stable=True)[1], None
+
+    places = jnp.arange(len(rows), dtype=np.int64)
+    if not rows.size:
+        return places, places == 0
+    order, _ = lax.scan(sort_by, places, rows.T, reverse=True)
+    this = rows[order]
+    previous = jnp.roll(this, 1, 0)
+    same = (this == previous) | (jnp.isnan(this) & jnp.isnan(previous))
+    return order, (places == 0) | ~same.all(1)
+
+
+@op()
+def unique(order: Array, starts: Array, *, count: int, by_value: bool) -> tuple[Array, ...]:
+    """From `group_rows`: each group's first row, each row's group, and each group's size.
+
+    Groups are numbered by value, or else by first appearance.
+    """
+    (begins,) = nonzero(jnp, starts, count=count)
+    firsts, sizes = order[begins], jnp.diff(begins, append=len(order))
+    groups = jnp.zeros_like(order).at[order].set(jnp.cumsum(starts, dtype=np.int64) - 1)
+    if by_value or not count:
+        return firsts, groups, sizes
+    by_appearance = jnp.argsort(firsts)
+    return firsts[by_appearance], jnp.argsort(by_appearance)[groups], sizes[by_appearance]
