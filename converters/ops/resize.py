@@ -137,7 +137,7 @@ def _plan(
 
 def _coordinates(axis: _Axis, transformation: str, real: type) -> np.ndarray:
     """Where in the input each output pixel lies."""
-    pixels = np.arange(axis.new, dtype=real)
+    pixels: np.ndarray = np.arange(axis.new, dtype=real)
     centres = (pixels + 0.5) / axis.scale
     match transformation:
         case "align_corners":
@@ -147,7 +147,8 @@ def _coordinates(axis: _Axis, transformation: str, real: type) -> np.ndarray:
         case "tf_half_pixel_for_nn":
             return centres
         case "half_pixel_symmetric":
-            return (axis.old - axis.new / axis.scale) / 2 + centres - 0.5
+            offset = axis.old / 2 * (1 - axis.new / (real(axis.scale) * axis.old))
+            return (offset + (np.arange(axis.new) + 0.5) / axis.scale - 0.5).astype(real)
         case "pytorch_half_pixel" if axis.new == 1:
             return pixels
     return centres - 0.5

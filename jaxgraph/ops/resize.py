@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
+_TIE = 1e-6  # as in ONNX Runtime, a fraction this close to a half is one, but for rounding
 ROUNDINGS = {
-    "round_prefer_floor": lambda xp, x: xp.ceil(x - 0.5),
-    "round_prefer_ceil": lambda xp, x: xp.floor(x + 0.5),
+    "round_prefer_floor": lambda xp, x: xp.floor(x) + (x - xp.floor(x) > 0.5 + _TIE),
+    "round_prefer_ceil": lambda xp, x: xp.floor(x) + (x - xp.floor(x) >= 0.5 - _TIE),
     "floor": lambda xp, x: xp.floor(x),
     "ceil": lambda xp, x: xp.ceil(x),
 }

@@ -26,7 +26,8 @@ def affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> 
     grid = matrices[..., rank]
     for axis, extent in enumerate(size):
         edge = 1 if align_corners else 1 - 1 / max(extent, 1)
-        line = np.linspace(-edge, edge, extent, dtype=matrices.dtype)
+        # Backwards, so that a lone point lies at the far edge, where ONNX Runtime has it.
+        line = np.linspace(edge, -edge, extent, dtype=matrices.dtype)[::-1]
         grid = grid + line.reshape(extent, *(1,) * (rank - axis)) * matrices[..., rank - 1 - axis]
     return grid.astype(theta.dtype)
 
@@ -54,7 +55,7 @@ def grid_sample(x: Array, grid: Array, *, mode: str, padding: str, align_corners
             pixels = image.at[key].get(mode="fill", fill_value=0, wrap_negative_indices=False)
             if mode == "nearest":
                 return pixels
-            terms.append(as_real(pixels) * math.prod(weights)[:, None])
+            terms.append(as_real(pixels) * jnp.expand_dims(math.prod(weights), 1))
         return sum(terms[1:], terms[0]).astype(x.dtype)
 
     # With the channels last, each tap reads one contiguous run.
