@@ -44,8 +44,15 @@ def nonzero(xp: Namespace, mask: Array, *, count: int) -> Array:
     """The coordinates of the true elements, as (rank, count)."""
     if not count or not mask.ndim:
         return xp.zeros((mask.ndim, count), np.int64)
-    coordinates = np.nonzero(mask) if xp is np else jnp.nonzero(mask, size=count)
-    return xp.stack(coordinates).astype(np.int64)
+    if xp is np:
+        return np.stack(np.nonzero(mask))
+    # One running sum and one scatter. `jnp.nonzero` takes two sums, and longer to compile.
+    flat, dtype = mask.ravel(), np.int32 if mask.size < 2**31 else np.int64
+    slots = jnp.where(flat, jnp.cumsum(flat, dtype=dtype) - 1, count)
+    found = jnp.zeros(count, dtype).at[slots].set(jnp.arange(mask.size, dtype=dtype), mode="drop")
+    extents = np.array(mask.shape, dtype)[:, None]
+    strides = mask.size // np.cumprod(extents, 0, dtype)
+    return lax.rem(lax.div(found[None], strides), extents).astype(np.int64)
 
 
 @op()
