@@ -50,7 +50,7 @@ def nonzero(xp: Namespace, mask: Array, *, count: int) -> Array:
     flat, dtype = mask.ravel(), np.int32 if mask.size < 2**31 else np.int64
     slots = jnp.where(flat, jnp.cumsum(flat, dtype=dtype) - 1, count)
     found = jnp.zeros(count, dtype).at[slots].set(jnp.arange(mask.size, dtype=dtype), mode="drop")
-    extents = np.array(mask.shape, dtype)[:, None]
+    extents: Array = np.array(mask.shape, dtype)[:, None]
     strides = mask.size // np.cumprod(extents, 0, dtype)
     return lax.rem(lax.div(found[None], strides), extents).astype(np.int64)
 

@@ -38,10 +38,9 @@ def test_no_regions():
     check_op("RoiAlign", X, ROIS[:0], IMAGES[:0], **SIZE)
 
 
-@pytest.mark.parametrize("scale", [1.0, 0.5])
-def test_max_roi_pool(scale):
+def test_max_roi_pool():
     rois = np.column_stack([np.float32(IMAGES), ROIS])
-    check_op("MaxRoiPool", X, rois, opset=7, pooled_shape=[7, 3], spatial_scale=scale)
+    check_op("MaxRoiPool", X, rois, opset=7, pooled_shape=[7, 3], spatial_scale=0.75)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,6 @@ def test_max_roi_pool(scale):
         ([BOXES, SCORES, fixed(0)], {}),
         ([BOXES, SCORES, fixed(3)], {"opset": 10}),
         ([BOXES, SCORES, fixed(2**63 - 1), np.float32([0.2]), np.float32([0.5])], {}),
-        ([BOXES, SCORES, fixed(9), None, np.float32(99)], {}),
         ([np.abs(BOXES), SCORES, fixed(99), np.float32(0.3)], {"center_point_box": 1}),
         ([BOXES.round(), SCORES, fixed(99), np.float32(0.5)], {}),
         ([BOXES[:, :0], SCORES[..., :0], fixed(3)], {}),

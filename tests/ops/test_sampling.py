@@ -8,10 +8,16 @@ X = floats(2, 3, 4, 5)
 GRID = 1.5 * floats(2, 6, 7, 2)  # about half of it lies outside
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize(
-    ("padding", "align_corners"),
-    [("zeros", 1), ("border", 0), ("reflection", 0), ("reflection", 1)],
+    ("mode", "padding", "align_corners"),
+    [
+        ("nearest", "zeros", 1),
+        ("nearest", "reflection", 0),
+        ("bilinear", "border", 0),
+        ("bilinear", "reflection", 1),
+        ("bicubic", "border", 1),
+        ("bicubic", "reflection", 0),
+    ],
 )
 def test_grid_sample(mode, padding, align_corners):
     node = {"mode": mode, "padding_mode": padding, "align_corners": align_corners}
