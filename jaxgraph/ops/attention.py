@@ -1,0 +1,75 @@
+"""Attention and its companions, whole, so that rules and library calls can recognize them."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgraph.ops.activation import softmax
+from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+
+
+@op()
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None = None,
+    *,
+    scale: float,
+    softcap: float = 0.0,
+    zero_masked_rows: bool = False,
+) -> Array:
+    """softmax(cap(q kᵀ * scale) + bias) v, with the scores in at least float32.
+
+    q is [batch, heads, queries, size], and k and v are [batch, groups, keys, size]: adjacent heads
+    share a group. `bias`, of any float type, broadcasts to [batch, heads, queries, keys]. A softcap
+    of 0 is none. A row of `bias` that is all -inf gives NaN, or with `zero_masked_rows` zeros.
+    """
+    require_one_type(q, k, v)
+    batch, heads, queries, size = q.shape
+    _, groups, keys, _ = k.shape
+    # The heads of a group become rows of one matrix, so that k and v are never repeated.
+    rows = (batch, groups, heads // groups * queries)
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.einsum("bgqd,bgkd->bgqk", q.reshape(*rows, size), k, preferred_element_type=wide)
+    scores = scores.reshape(batch, heads, queries, keys) * scale
+    if softcap:
+        scores = jnp.tanh(scores / softcap) * softcap
+    masked = None
+    if bias is not None:
+        if zero_masked_rows:
+            masked = jnp.isneginf(jnp.atleast_1d(bias)).all(-1, keepdims=True)
+            bias = jnp.where(masked, 0, bias)  # a NaN here would reach the gradient
+        scores += jnp.broadcast_to(bias.astype(wide), scores.shape)
+    weights = softmax(scores, axes=(3,)).astype(v.dtype).reshape(*rows, keys)
+    y = jnp.einsum("bgqk,bgkd->bgqd", weights, v).reshape(batch, heads, queries, v.shape[3])
+    return y if masked is None else jnp.where(masked, 0, y)
+
+
+@portable_op()
+def rotary(xp: Namespace, x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
+    """Rotates one pair of x's last axis for each angle, and leaves any further elements alone.
+
+    A pair is two neighbours if `interleaved`, else one element from each half of the rotated part.
+    """
+    require_one_type(x, cos, sin)
+    pairs = cos.shape[-1]
+    turned, rest = widen(x[..., : 2 * pairs]), x[..., 2 * pairs :]
+    a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else xp.split(turned, 2, -1)
+    cos, sin = widen(cos), widen(sin)
+    y = xp.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
+    return xp.concatenate([y.reshape(turned.shape).astype(x.dtype), rest], -1)
+
+
+@op()
+def append_to_cache(cache: Array, new: Array, lengths: Array, *, capacity: int) -> Array:
+    """For each batch entry: the first `lengths` rows of `cache`, then `new`, then zeros.
+
+    Both are [batch, heads, rows, size], and the result has `capacity` rows.
+    """
+    grown = jnp.pad(cache, ((0, 0), (0, 0), (0, capacity - cache.shape[2]), (0, 0)))
+    kept = jnp.where(jnp.arange(capacity)[:, None] < lengths[:, None, None, None], grown, 0)
+    return jax.vmap(lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(kept, new, lengths, 1)
