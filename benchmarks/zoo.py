@@ -10,9 +10,14 @@ import numpy as np
 FOLDER = Path(os.environ.get("JAXGRAPH_MODELS", Path.home() / ".cache" / "jaxgraph" / "models"))
 
 # name -> (Hugging Face repository, file), used as published
-PUBLISHED = {"minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
+PUBLISHED = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
 
-# Written by export.py. A bare name is from the TorchScript exporter.
+# Plain float32 exports from PyTorch. A bare name is from the TorchScript exporter.
+# export.py writes these, and the fused, quantized and cached variants.
 EXPORTED = (
     "resnet50",
     "resnet50-bn",
@@ -22,6 +27,13 @@ EXPORTED = (
     "distilgpt2",
     "distilgpt2-dynamo",
 )
+
+# distilgpt2-cache: an input -> the output that feeds it in the next step
+CACHE = {
+    f"past.{layer}.{part}": f"present.{layer}.{part}"
+    for layer in range(6)
+    for part in ("key", "value")
+}
 
 
 def exported_path(name: str) -> Path:
@@ -39,14 +51,27 @@ def path(name: str) -> Path:
     return exported_path(name)
 
 
-def inputs(name: str, batch: int = 1, tokens: int = 128) -> dict[str, np.ndarray]:
-    """Seeded inputs. Every row but the first ends in padding, so that the mask matters."""
+def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[str, np.ndarray]:
+    """Seeded inputs. Every row but the first ends in padding, so that the mask matters.
+
+    `past` is the number of tokens in the cache, for a model that has one.
+    """
     rng = np.random.default_rng(0)
     if name.startswith("resnet50"):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
     mask = np.ones((batch, tokens), np.int64)
     mask[1:, tokens - tokens // 4 :] = 0
+    if name == "piper":
+        return {
+            "input": rng.integers(14, 60, (batch, tokens)),  # phonemes
+            "input_lengths": mask.sum(1),
+            "scales": np.array([0, 1, 0], np.float32),  # without noise, so that runs agree
+        }
     feed = {"input_ids": rng.integers(1000, 20000, (batch, tokens)), "attention_mask": mask}
-    if not name.startswith("distilgpt2"):
+    if name == "distilgpt2-cache":
+        feed["attention_mask"] = np.pad(mask, ((0, 0), (past, 0)), constant_values=1)
+        feed["position_ids"] = np.tile(np.arange(past, past + tokens), (batch, 1))
+        feed |= {each: rng.standard_normal((batch, 12, past, 64), np.float32) for each in CACHE}
+    elif not name.startswith("distilgpt2"):
         feed["token_type_ids"] = rng.integers(0, 2, (batch, tokens))
     return feed
