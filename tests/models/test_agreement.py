@@ -85,5 +85,6 @@ def test_generates_the_same_tokens(name):
 
 @pytest.mark.parametrize("name", ["piper"])
 def test_speech(name):
+    # The oracle's own waveform moves by 2e-4 when the embedding moves to the next float32.
     for _, actual, expected in runs(name):
-        assert_same(actual, expected, 1e-4)
+        assert_same(actual, expected, 1e-3)

@@ -89,7 +89,14 @@ def test_attention_bias(step):
 
 def test_normalized_queries_and_keys():
     norms = {"q_norm": floats(SIZE), "k_norm": floats(SIZE, seed=1), "k_norm_epsilon": 0.5}
-    agree(*grouped("second prompt", do_rotary=1, **TABLES, **norms))
+    model, feed = grouped("second prompt", do_rotary=1, **TABLES, **norms)
+    # ONNX Runtime's CPU kernel refuses the weights, so it gets its inputs normalized.
+    plain, normalized = grouped("second prompt", do_rotary=1, **TABLES)
+    for name, weight, epsilon in [("in0", norms["q_norm"], 1e-6), ("in1", norms["k_norm"], 0.5)]:
+        heads = feed[name].reshape(-1, SIZE)
+        heads = heads / np.sqrt((heads**2).mean(1, keepdims=True) + epsilon) * weight
+        normalized[name] = heads.reshape(feed[name].shape)
+    assert_same(jaxgraph.load(model).run(feed, precision="highest"), oracle(plain, normalized))
 
 
 def test_padded_chunks():
