@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxgraph.converters.context import Context, Inline
+from jaxgraph.converters.ops.elementwise import require_same_type
 from jaxgraph.converters.registry import converts
 from jaxgraph.converters.tensors import as_constant, numpy_dtype
 from jaxgraph.ir.graph import Value
@@ -31,8 +32,11 @@ def constant(c: Context, **attrs: Any) -> Value | Inline:
 
 @converts("ConstantOfShape")
 def constant_of_shape(c: Context, shape: Value, *, value: np.ndarray | None = None) -> Value:
-    fill = np.float32(0) if value is None else value.reshape(())
-    return c.full(c.ints(shape), fill, fill.dtype)
+    fill = np.zeros(1, np.float32) if value is None else value
+    c.require(fill.size == 1 and fill.dtype != np.object_, "the value must be one number")
+    dims = c.ints(shape)
+    c.require(min(dims, default=0) >= 0, f"the shape {dims} has a negative dimension")
+    return c.full(dims, fill.reshape(()), fill.dtype)
 
 
 @converts("Shape")
@@ -45,13 +49,39 @@ def size(c: Context, x: Value) -> Value:
     return c.literal(x.type.size, np.int64)
 
 
+@converts("EyeLike")
+def eye_like(c: Context, x: Value, *, k: int, dtype: int | None = None) -> Value:
+    c.require(x.rank == 2, f"needs a matrix, not {x.type}")
+    rows, columns = (c.iota(size=dim, dtype=np.int64) for dim in x.shape)
+    on_diagonal = c.equal(c.reshape(rows, shape=(x.shape[0], 1)), c.sub(columns, k))
+    return c.as_type(on_diagonal, x.dtype if dtype is None else numpy_dtype(dtype))
+
+
 @converts("Range")
 def range_(c: Context, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    first, last, step = c.scalar(start), c.scalar(limit), c.scalar(delta)
-    c.require(step != 0, "delta is zero")
-    count = -((first - last) // step) if start.type.is_integer else math.ceil((last - first) / step)
+    require_same_type(c, start, limit, delta)
+    c.require(start.type.size == limit.type.size == delta.type.size == 1, "needs three scalars")
+    count = _range_length(c, start, limit, delta)
+    c.require(count >= 0, "delta is zero")
     is_narrow = start.type.is_float and start.dtype.itemsize < 4
-    steps = c.iota(size=max(count, 0), dtype=numpy_dtype(stash_type) if is_narrow else start.dtype)
-    if step != 1:
-        steps = c.mul(steps, step)
-    return c.as_type(c.add(steps, first) if first else steps, start.dtype)
+    steps = c.iota(size=count, dtype=numpy_dtype(stash_type) if is_narrow else start.dtype)
+    for op, operand, neutral in (("mul", delta, 1), ("add", start, 0)):
+        if c.known(operand) != neutral:
+            steps = c.emit(op, steps, c.as_type(c.reshaped(operand, ()), steps.dtype))
+    return c.as_type(steps, start.dtype)
+
+
+def _range_length(c: Context, start: Value, limit: Value, delta: Value) -> int:
+    """-1 if `delta` is zero. A stage depends on the length alone, not on where the range starts."""
+    is_integer = start.type.is_integer
+    if all(c.known(value) is not None for value in (start, limit, delta)):
+        span, step = c.scalar(limit) - c.scalar(start), c.scalar(delta)
+        return max(-(-span // step) if is_integer else math.ceil(span / step), 0) if step else -1
+    wide = np.int64 if is_integer else np.float64
+    start, limit, delta = (c.as_type(value, wide) for value in (start, limit, delta))
+    span = c.sub(limit, start)
+    if is_integer:  # rounded up to a whole number of steps
+        count = c.div(c.add(span, c.mod(c.neg(span), delta)), delta)
+    else:
+        count = c.ceil(c.div(span, delta))
+    return int(c.scalar(c.where(c.equal(delta, 0), -1, c.max(count, 0))))

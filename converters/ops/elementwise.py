@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+
 from jaxgraph.converters.context import Context
 from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
@@ -30,9 +32,7 @@ _UNARY = {
     "Neg": "neg",
     "Not": "not",
     "Reciprocal": "reciprocal",
-    "Relu": "relu",
     "Round": "round",
-    "Sigmoid": "sigmoid",
     "Sign": "sign",
     "Sin": "sin",
     "Sinh": "sinh",
@@ -58,7 +58,24 @@ _BINARY = {
     "Sub": "sub",
     "Xor": "xor",
 }
-_VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
+_SHIFTS = {"LEFT": "shift_left", "RIGHT": "shift_right"}
+
+
+def widened(c: Context, x: Value) -> Value:
+    """At least float32, if it is a float."""
+    return c.cast(x, to=np.float32) if x.type.is_float and x.dtype.itemsize < 4 else x
+
+
+def require_same_type(c: Context, *values: Value) -> None:
+    types = ", ".join(str(value.type) for value in values)
+    c.require(len({value.dtype for value in values}) == 1, f"the element types differ: {types}")
+
+
+def require_broadcast(c: Context, x: Value, to: Value) -> None:
+    """Broadcasting in one direction only."""
+    pairs = zip(x.shape[::-1], to.shape[::-1], strict=False)
+    fits = x.rank <= to.rank and all(dim in (1, target) for dim, target in pairs)
+    c.require(fits, f"cannot broadcast {x.type} to {to.type}")
 
 
 @converts(*_UNARY)
@@ -73,14 +90,50 @@ def binary(c: Context, a: Value, b: Value, *, broadcast: int = 0, axis: int | No
     return c.emit(_BINARY[c.source.op_type], a, b)
 
 
-@converts(*_VARIADIC)
-def variadic(c: Context, first: Value, *rest: Value) -> Value:
-    return functools.reduce(functools.partial(c.emit, _VARIADIC[c.source.op_type]), rest, first)
+@converts("Max", "Min")
+def extreme(c: Context, first: Value, *rest: Value) -> Value:
+    return functools.reduce(c.max if c.source.op_type == "Max" else c.min, rest, first)
+
+
+@converts("Sum", "Mean")
+def sum_(c: Context, first: Value, *rest: Value) -> Value:
+    is_mean = c.source.op_type == "Mean"
+    if len(rest) < (1 if is_mean else 2):  # rounds once at most
+        return functools.reduce(c.add, rest, first)
+    require_same_type(c, first, *rest)
+    total = functools.reduce(c.add, [widened(c, x) for x in (first, *rest)])
+    return c.as_type(c.div(total, 1 + len(rest)) if is_mean else total, first.dtype)
 
 
 @converts("Mod")
 def mod(c: Context, a: Value, b: Value, *, fmod: int) -> Value:
+    c.require(fmod in (0, 1), f"fmod={fmod} is not supported")
     return c.fmod(a, b) if fmod else c.mod(a, b)
+
+
+@converts("BitShift")
+def bit_shift(c: Context, x: Value, amount: Value, *, direction: str) -> Value:
+    c.require(direction in _SHIFTS, f"direction={direction!r} is not supported")
+    return c.emit(_SHIFTS[direction], x, amount)
+
+
+@converts("IsInf")
+def is_inf(c: Context, x: Value, *, detect_negative: int, detect_positive: int) -> Value:
+    return c.is_inf(x, negative=bool(detect_negative), positive=bool(detect_positive))
+
+
+@converts("Clip")
+def clip(
+    c: Context, x: Value, min: Value | float | None = None, max: Value | float | None = None
+) -> Value:
+    for op, bound in (("max", min), ("min", max)):
+        if isinstance(bound, Value):
+            c.require(bound.type.size == 1, f"a bound must be a scalar, not {bound.type}")
+            x = c.emit(op, x, c.reshaped(bound, ()))
+        elif bound is not None:
+            with np.errstate(over="ignore"):  # the default bounds are float32's, whatever the type
+                x = c.emit(op, x, bound)
+    return x
 
 
 @converts("Where")

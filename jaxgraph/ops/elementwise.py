@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and casts. Operands broadcast as in NumPy, and never promote."""
+"""Arithmetic and comparisons. Operands broadcast as in NumPy, and never promote."""
 
 from __future__ import annotations
 
@@ -57,7 +57,8 @@ _ORDERED = {
     "greater_equal": "greater_equal",
     "less": "less",
     "less_equal": "less_equal",
-    "mod": "mod",  # the sign of the divisor
+    "shift_left": "left_shift",
+    "shift_right": "right_shift",  # arithmetic for signed types
     "sub": "subtract",
 }
 
@@ -93,6 +94,14 @@ def div(xp: Namespace, a: Array, b: Array) -> Array:
 
 
 @portable_op(elementwise=True)
+def mod(xp: Namespace, a: Array, b: Array) -> Array:
+    """The result has the sign of the divisor, even when it is zero."""
+    require_one_type(a, b)
+    remainder = xp.mod(a, b)
+    return xp.copysign(remainder, b) if is_float(a.dtype) else remainder
+
+
+@portable_op(elementwise=True)
 def pow_(xp: Namespace, base: Array, exponent: Array) -> Array:
     """The result has the base's type, whatever the exponent's."""
     if is_integer(base.dtype) and is_integer(exponent.dtype):
@@ -116,8 +125,9 @@ def where(xp: Namespace, condition: Array, a: Array, b: Array) -> Array:
 
 
 @portable_op(elementwise=True)
-def cast(xp: Namespace, x: Array, *, to: np.dtype) -> Array:
-    return x.astype(to)
+def is_inf(xp: Namespace, x: Array, *, negative: bool, positive: bool) -> Array:
+    wide = widen(x)  # some float8 types have no infinity to compare with
+    return ((wide == -np.inf) & negative) | ((wide == np.inf) & positive)
 
 
 @op(elementwise=True)
