@@ -1,4 +1,4 @@
-"""From file to first result, and peak memory, in a fresh process: `python -m benchmarks.startup`."""
+"""File to first result, and peak memory, in a new process: `python -m benchmarks.startup`."""
 
 from __future__ import annotations
 

@@ -89,6 +89,8 @@ class Context(Builder):
         """
         if not isinstance(value, Value):
             return np.asarray(value)
+        if not value.type.size:
+            return np.empty(value.shape, value.dtype)
         question = self.source.id, self._questions
         self._questions += 1
         content = self.importer.answers.get(question)

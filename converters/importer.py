@@ -25,7 +25,6 @@ from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.edit import sweep
 from jaxgraph.ir.graph import Graph, Value
-from jaxgraph.ir.ledger import Origin
 from jaxgraph.ir.symbols import Symbols
 
 
@@ -93,7 +92,7 @@ class Importer:
         return []
 
     def account_for(self, node: SourceNode) -> None:
-        self.graph.ledger.origins.setdefault(node.id, Origin(node.op_type, node.parent))
+        self.graph.ledger.origins.setdefault(node.id, node.origin)
 
     def finish(self, outputs: list[Value]) -> Graph:
         """Close the graph, and drop the shape arithmetic that became attributes."""

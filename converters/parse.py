@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import itertools
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -216,6 +217,7 @@ class _Parser:
             tuple(raw_attrs),
             tuple(dict.fromkeys(captures)),
             scope.parent,
+            _module(proto),
         )
 
     def _id(self, proto: onnx.NodeProto, scope: _Scope) -> str:
@@ -279,6 +281,17 @@ def _sorted(nodes: list[SourceNode]) -> list[SourceNode]:
         stuck = [node.id for node, count in zip(nodes, missing, strict=True) if count]
         raise Error(f"the graph has a cycle at or before the nodes {stuck[:5]}")
     return order
+
+
+def _module(proto: onnx.NodeProto) -> str:
+    """PyTorch's dynamo exporter numbers its nodes, and keeps their modules in the metadata."""
+    for entry in proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            # A Python list: the root, ever deeper dotted paths, and the op.
+            paths = _text(entry.value).strip("[]").split(", ")[:-1]
+            dotted = paths[-1].strip("'") if paths else ""
+            return "/" + re.sub(r"\.(?!\d)", "/", dotted) if dotted else ""
+    return ""
 
 
 def _domain(name: str) -> str:

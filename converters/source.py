@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.ledger import Origin
 
 Dim = int | str | None
 
@@ -48,6 +49,11 @@ class SourceNode:
     raw_attrs: tuple[onnx.AttributeProto, ...] = ()  # all but the subgraphs
     captures: tuple[str, ...] = ()  # what its subgraphs read from outside
     parent: str | None = None  # the call or control-flow node that it lies in
+    module: str = ""  # the module path in its metadata
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.op_type, self.parent, self.module)
 
     @property
     def opset(self) -> int:

@@ -7,6 +7,7 @@ those values are known. Taking every node as early as it can be taken gives the 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -21,12 +22,17 @@ from jaxgraph.converters.source import SourceGraph, SourceNode
 from jaxgraph.converters.support import Dialect
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Value
+from jaxgraph.ir.ledger import Reason
 from jaxgraph.ir.types import TensorType
 
 # The type of a run-time value: a tensor's, a sequence's as a tuple, ON_HOST, or None.
 DataType = Any
 Slot = tuple[str, tuple[int, ...]]  # a name, and the way to one tensor in its sequence
 Answers = Mapping[Question, np.ndarray]
+
+# A masked assignment is NonZero and a scatter. What follows often needs only the result's shape.
+_KEEPS_SHAPE = ("ScatterND", "ScatterElements", "Scatter")
+_READS_ONLY_SHAPE = ("Shape", "Size")
 
 
 def type_of(data: Any) -> DataType:
@@ -68,6 +74,15 @@ class Frontier:
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
         return tuple(name for name in self.live if name not in self.constants)
+
+    @functools.cached_property
+    def unneeded(self) -> frozenset[str]:
+        """The tensors that its nodes compute, and that no output depends on."""
+        needed = set(self.outputs)
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+        return frozenset(name for node in self.nodes for name in node.outputs) - needed
 
     @functools.cached_property
     def position(self) -> bytes:
@@ -144,6 +159,7 @@ class _StageImporter(Importer):
         super().__init__(Graph(), dialect, frontier.constants, answers)
         self._frontier, self._types = frontier, types
         self._unavailable: set[str] = set()
+        self._shaped_like: dict[str, str] = {}  # a tensor that waits -> one at hand
         self.slots: list[Slot] = []
         self.waiting: list[SourceNode] = []
         self.questions: dict[Question, Value] = {}
@@ -163,21 +179,38 @@ class _StageImporter(Importer):
         return self.graph.add_input(type)
 
     def convert(self, node: SourceNode) -> list[SourceNode]:
-        try:
-            if self._unavailable.isdisjoint(node.reads):
+        reads_only_shape = node.op_type in _READS_ONLY_SHAPE and not node.domain
+        if reads_only_shape and node.inputs[0] in self._shaped_like:
+            node = dataclasses.replace(node, inputs=(self._shaped_like[node.inputs[0]],))
+        need: NeedsValue | NeedsHost | None = None
+        if self._unavailable.isdisjoint(node.reads):
+            try:
                 return super().convert(node)
-            self.waiting.append(node)
-        except NeedsValue as need:
-            self.account_for(node)
-            self.graph.ledger.depart([node.id], "dead", "import")  # until a later stage does better
-            self.questions[need.question] = need.value
-            self.waiting.append(node)
-        except NeedsHost as need:
-            self.account_for(node)
-            self.graph.ledger.depart([node.id], "host", "import")
-            self.host_nodes.append(HostNode(node, str(need), self._constants_among(node.reads)))
+            except (NeedsValue, NeedsHost) as raised:
+                need = raised
         self._unavailable.update(filter(None, node.outputs))
+        self._set_aside(node, need)
         return []
+
+    def _set_aside(self, node: SourceNode, need: NeedsValue | NeedsHost | None) -> None:
+        is_dead = self._frontier.unneeded.issuperset(filter(None, node.outputs))
+        if need is not None or is_dead:
+            self.account_for(node)
+            # For a node that waits, this stands only until a later stage does its work.
+            reason: Reason = "host" if isinstance(need, NeedsHost) and not is_dead else "dead"
+            self.graph.ledger.depart([node.id], reason, "import")
+        if is_dead:
+            return
+        if isinstance(need, NeedsHost):
+            self.host_nodes.append(HostNode(node, str(need), self._constants_among(node.reads)))
+            return
+        self.waiting.append(node)
+        if need is not None:
+            self.questions[need.question] = need.value
+        if node.op_type in _KEEPS_SHAPE and not node.domain:
+            model = self._shaped_like.get(node.inputs[0], node.inputs[0])
+            if model not in self._unavailable:
+                self._shaped_like[node.outputs[0]] = model
 
     def close(self) -> ImportedStage:
         rest = self._rest()

@@ -17,7 +17,6 @@ from jaxgraph.errors import Error
 from jaxgraph.inputs import Interface
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Graph
-from jaxgraph.ir.ledger import Origin
 from jaxgraph.options import Options
 from jaxgraph.provenance import trace
 from jaxgraph.provenance.build import CompiledStage, build
@@ -123,7 +122,7 @@ class Program:
             return build(
                 [CompiledStage(e.graph, e.scopes, e.unoptimized_hlo, e.hlo) for e in executables],
                 [stage.imported.graph for stage in stages],
-                {node.id: Origin(node.op_type, node.parent) for node in nodes},
+                {node.id: node.origin for node in nodes},
                 {name: node.id for node in nodes for name in node.outputs},
                 self._options.target.name,
             )

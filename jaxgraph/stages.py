@@ -7,7 +7,7 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -113,16 +113,14 @@ class Stages:
         self._variants: collections.Counter[bytes] = collections.Counter()
         self._warned: set[str] = set()
         # For each point of the model at which a stage begins, the variant that was used last.
-        self.latest: dict[bytes, Stage] = {}
+        self.latest: dict[Hashable, Stage] = {}
 
     def get(
         self, frontier: Frontier, types: Mapping[str, DataType], answers: Answers, cause: str = ""
     ) -> Stage:
         key = frontier.key, tuple(types[name] for name in frontier.inputs), answers_key(answers)
         stage = self._cache.get(key, lambda: self._compile(frontier, types, answers, cause))
-        earlier = self.latest.get(frontier.position)
-        if earlier is None or earlier.is_empty or not stage.is_empty:
-            self.latest[frontier.position] = stage
+        self.latest[frontier.position, *frontier.answers, *answers] = stage
         return stage
 
     def run(

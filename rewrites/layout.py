@@ -21,7 +21,11 @@ from jaxgraph.rewrites.shapes import keeps_order
 
 _ELEMENTWISE = [name for name, definition in OPS.items() if definition.elementwise]
 _REDUCTIONS = [name for name in OPS if name.startswith("reduce_")]
-_ALONG_AXES = ["batch_norm", "concat", "flip", "log_softmax", "slice", "softmax", "split"]
+_ALONG_AXES = [
+    *("batch_norm", "local_response_norm", "lp_normalize", "log_softmax", "softmax"),
+    *("concat", "flip", "pad", "repeat", "resample", "slice", "split"),
+    *("cumulative_prod", "cumulative_sum", "group_norm"),
+]
 
 
 def _to_last(rank: int) -> Permutation:
@@ -64,7 +68,7 @@ def sink_transpose_along_axes(b: Builder, root: Node) -> Outcome:
     """The same for an op with axes, which are renumbered."""
     data = root.inputs if root.op == "concat" else root.inputs[:1]
     lead = next(filter(_is_to_first, data), None)
-    if lead is None:
+    if lead is None or root.attrs.get("channels_last"):
         return None
     if not all(_turns_freely(value, lead.rank) for value in data):
         return Declined("another operand would need a transpose of its own")
@@ -84,7 +88,9 @@ def _renumbered(name: str, value: Any, perm: Permutation) -> Any:
         return perm[value]
     if name == "axes":
         return sorted(compose(perm, value))
-    return compose(value, invert(perm)) if name == "ranges" else value
+    if name == "channels_last":
+        return True
+    return compose(value, invert(perm)) if name in ("ranges", "pads") else value
 
 
 def _is_to_first(value: Value) -> bool:

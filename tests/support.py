@@ -37,6 +37,8 @@ class Fixed:
 
 def one_node(op_type, *inputs, opset=17, outputs=1, domain="", **attributes):
     """A model of one node, and its feed. An input is an array, a `Fixed`, or None if absent."""
+    while inputs and inputs[-1] is None:  # ONNX Runtime can crash on a trailing empty name
+        inputs = inputs[:-1]
     named = {f"in{i}": each for i, each in enumerate(inputs) if each is not None}
     feed = {name: np.asarray(x) for name, x in named.items() if not isinstance(x, Fixed)}
     results = [f"out{i}" for i in range(outputs)]

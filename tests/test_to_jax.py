@@ -38,7 +38,8 @@ def test_gradients_reach_folded_weights(name):
 def test_indices_work_with_64_bit_mode_off():
     mask = np.tril(np.ones((3, 3), np.float32))
     model = parse(
-        "g (int64[3] i) => (float[3,3] y, int64[3] j) { e = Gather(w, i) y = Mul(e, mask) j = Neg(i) }",
+        "g (int64[3] i) => (float[3,3] y, int64[3] j)"
+        "{ e = Gather(w, i) y = Mul(e, mask) j = Neg(i) }",
         w=floats(5, 3),
         mask=mask,
     )

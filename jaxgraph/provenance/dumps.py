@@ -22,7 +22,7 @@ SOURCE_MAP_NAME = "source_map.json"
 
 _MODULE_START = re.compile(r"\s*+(HloModule |#loc|module )")
 _MODULE_PREFIX = re.compile(r"module_\d+\.[^.]*")
-_PASS = re.compile(r"\.(\d+)\..*?\.after_(.*?)\.before_")
+_PASS = re.compile(r"\.(\d{4,})\.[^.]*+\.after_([^.]*+)")
 
 
 def annotate(
@@ -119,7 +119,9 @@ def _annotate_series(texts: dict[Path, str], annotator: Annotator) -> dict[str, 
         annotated[path.name] = _annotate_file(path, text, annotator, plan)
         if "before_optimizations" in path.name:
             plan = Plan.of(reader.read(text)[0])
-        for scope in dict.fromkeys(scopes.decode(text)):
+        # XLA's other snapshots do not say where in the pipeline they were taken.
+        is_in_order = _PASS.search(path.name) or "_optimizations" in path.name
+        for scope in dict.fromkeys(scopes.decode(text)) if is_in_order else ():
             last_seen |= dict.fromkeys(annotator.ids(scope.token), step)
 
     names, dropped = list(annotated), defaultdict(list)

@@ -102,9 +102,8 @@ def test_a_dump_folder(target, tmp_path):
     lost = "relu1" if target == "h100" else "flat"
     (final,) = [text for name, text in annotated.items() if "after_optimizations" in name]
     culprit = re.search(rf"the pass (\S+) dropped the names of .*\b{lost}\b", final)[1]
-    raw = sorted(
-        (path.name, text.decode()) for path, text in before.items() if ".after_" in path.name
-    )
+    steps = [path for path in sorted(before) if re.search(r"\.\d{4}\.", path.name)]
+    raw = [(path.name, before[path].decode()) for path in steps]
     last = max(i for i, (_, text) in enumerate(raw) if f"onnx[{lost}]" in text)
     assert f".after_{culprit}." in raw[last + 1][0]
 
@@ -132,7 +131,7 @@ def test_the_model_as_one_part_of_the_users_own_program(has_map):
     fn, params = jaxgraph.load(model).to_jax()
 
     def loss(params, image):
-        return jnp.arctan(fn(params, {"image": image})["logits"]).sum()
+        return jnp.cos(fn(params, {"image": image})["logits"]).sum()
 
     step = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
     text = step.lower(params, jnp.stack([feed["image"]] * 2)).compile().as_text()
@@ -140,7 +139,7 @@ def test_the_model_as_one_part_of_the_users_own_program(has_map):
     backward = [line for line in annotated.splitlines() if "transpose(jvp(onnx[mlp/MatMul" in line]
     assert backward
     assert all("mlp/MatMul" in line.partition(MARK)[2] for line in backward if " dot(" in line)
-    own = [line for line in annotated.splitlines() if "jvp())/div" in line and " divide(" in line]
+    own = [line for line in annotated.splitlines() if " sine(" in line]
     assert own
     assert not any(MARK in line for line in own)
 

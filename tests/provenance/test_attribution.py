@@ -29,7 +29,7 @@ def test_the_map_is_whole_right_and_tight(network, target, optimize):
 @pytest.mark.parametrize("target", TARGETS)
 def test_hidden_names_come_back(target):
     programs = [compiled(each, target, False) for each in (demo, residual, transformer)]
-    scores = (inference.score(program, seed) for program in programs for seed in range(8))
+    scores = (inference.score(program, seed) for program in programs for seed in range(12))
     counts = sum(scores, collections.Counter())
     assert counts["hidden"] > 100
     assert min(inference.precision_and_recall(counts)) >= 0.95

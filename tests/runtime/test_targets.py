@@ -46,7 +46,8 @@ def test_it_needs_no_environment_variable_and_leaves_jax_as_it_was():
 
 def test_without_the_extra_the_error_says_how_to_install_it():
     result = in_a_fresh_process(
-        "sys.modules['jax_plugins.xla_cuda13'] = None\njaxgraph.load(build()).compile(target='h100')"
+        "sys.modules['jax_plugins.xla_cuda13'] = None\n"
+        "jaxgraph.load(build()).compile(target='h100')"
     )
     assert 'pip install ".[cuda-compile]"' in result.stderr.splitlines()[-1]
 
@@ -65,5 +66,5 @@ def test_the_default_is_jaxs_and_others_are_refused():
 @pytest.mark.gpu_compiler
 def test_highest_precision_reaches_the_gpus_kernels():
     model = jaxgraph.load(residual()[0])
-    assert "highest" not in model.compile(target="h100").hlo().lower()
-    assert "highest" in model.compile(target="h100", precision="highest").hlo().lower()
+    assert "{highest" not in model.compile(target="h100").hlo()
+    assert "{highest" in model.compile(target="h100", precision="highest").hlo()
