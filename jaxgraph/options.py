@@ -16,7 +16,7 @@ from jaxgraph.runtime.executable import Dump
 @dataclass(frozen=True)
 class Options:
     target: targets.Target
-    passes: tuple[pipeline.Pass, ...]
+    passes: pipeline.Pipeline
     precision: str | None
     symbols: bool
     strict: bool
@@ -49,4 +49,4 @@ class Options:
         if dump_passes and dump_to is None:
             raise Error("dump_passes needs a folder to write to: give dump_to")
         dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)
-        return cls(resolved, tuple(passes), precision, symbols, strict, seed, dump)
+        return cls(resolved, passes, precision, symbols, strict, seed, dump)

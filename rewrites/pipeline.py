@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.graph import Graph
@@ -24,24 +26,49 @@ _CLEANUP: Pass = (
     shapes.merge_transposes,
     shapes.transpose_as_reshape,
 )
+
+# Finds the ops that exporters spell out, before other rules blur their spelling.
 _RECOGNITION: Pass = (
     batch_norm.batch_norm_into_conv,
     layer_norm.recognize_layer_norm,
     layer_norm.layer_norm_affine,
     gelu.recognize_gelu,
 )
+
+# Leaves less to do, on any target.
+_ALGEBRA: Pass = ()
+
 _LAYOUT: Pass = (layout.channels_last, layout.sink_transpose, layout.sink_transpose_along_axes)
 
-# cuDNN fuses a convolution's bias, residual and activation, which as a dot cost more kernels.
-_FOR_PLATFORM: dict[str, Pass] = {"cpu": (pointwise_conv_as_dot,)}
+# A rule stands here only for the platforms on which it wins.
+_FOR_PLATFORM: dict[str, Pass] = {
+    # cuDNN fuses a convolution's bias, residual and activation, which as a dot cost more kernels.
+    "cpu": (pointwise_conv_as_dot,),
+    "gpu": (),
+}
 
-BUILT_IN: Pass = (*_CLEANUP, *_RECOGNITION, *_LAYOUT, *sum(_FOR_PLATFORM.values(), ()))
+BUILT_IN: Pass = tuple(
+    dict.fromkeys(
+        itertools.chain(_CLEANUP, _RECOGNITION, _ALGEBRA, _LAYOUT, *_FOR_PLATFORM.values())
+    )
+)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """After the `portable` passes a graph still has ONNX's layout, and suits any target."""
+
+    portable: tuple[Pass, ...]
+    for_target: tuple[Pass, ...]
+
+    def __iter__(self) -> Iterator[Pass]:
+        return iter((*self.portable, *self.for_target))
 
 
 def passes(
     platform: str, built_in: bool = True, disable: Collection[str] = (), own: Sequence[Rule] = ()
-) -> list[Pass]:
-    """The user's `own` rules join the first pass, ahead of ours, and so see ONNX's layout."""
+) -> Pipeline:
+    """The user's `own` rules join the first pass, ahead of ours."""
     for rule in own:
         if not isinstance(rule, Rule):
             raise Error(f"{rule!r} is not a rule: decorate it with jaxgraph.rewrites.rule")
@@ -49,16 +76,19 @@ def passes(
     for name in disable:
         if name not in names:
             raise Error(f"there is no rule {name!r} to disable.{did_you_mean(name, names)}")
-    if built_in:
-        chosen = [
-            (*own, *_CLEANUP, *_RECOGNITION),
-            (*_CLEANUP, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
-        ]
-    else:
-        chosen = [tuple(own)] if own else []
-    return [tuple(rule for rule in rules if rule.name not in disable) for rules in chosen]
+
+    def enabled(*chosen: Pass) -> tuple[Pass, ...]:
+        kept = (tuple(rule for rule in rules if rule.name not in disable) for rules in chosen)
+        return tuple(filter(None, kept))
+
+    if not built_in:
+        return Pipeline(enabled(tuple(own)), ())
+    return Pipeline(
+        enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
+        enabled((*_CLEANUP, *_LAYOUT, *_FOR_PLATFORM.get(platform, ()))),
+    )
 
 
-def optimize(graph: Graph, pipeline: Sequence[Pass], stop_after: int | None = None) -> None:
+def optimize(graph: Graph, pipeline: Iterable[Pass], stop_after: int | None = None) -> None:
     for rules in pipeline:
         run_pass(graph, rules, stop_after)

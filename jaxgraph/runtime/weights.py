@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgraph.ir.constants import Constant, weight_name
 from jaxgraph.ir.graph import Graph
+from jaxgraph.ops.cast import bit_width
 from jaxgraph.ops.folding import evaluate
 
 
@@ -43,6 +44,9 @@ class WeightStore:
             array = self._arrays.get((weight.digest, device))
             if array is None:
                 content = np.asarray(evaluate(weight), order="C")
-                with jax.enable_x64(True):
-                    array = self._arrays[weight.digest, device] = jax.device_put(content, device)
+                # JAX 0.10 refuses a committed array of under 8 bits an element, for its layout.
+                committed_to = device if bit_width(content.dtype) >= 8 else None
+                with jax.enable_x64(True), jax.default_device(device):
+                    array = jax.device_put(content, committed_to)
+                self._arrays[weight.digest, device] = array
             return array
