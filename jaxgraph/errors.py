@@ -17,6 +17,7 @@ class PerformanceWarning(UserWarning):
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence with the nearest candidates, to append to a message; empty if none is near."""
     candidates = list(candidates)
-    near = difflib.get_close_matches(name, candidates)
+    near = [other for other in candidates if other.lower() == name.lower()][:3]
+    near = near or difflib.get_close_matches(name, candidates)
     near = near or [other for other in candidates if name.lower() in other.lower()][:3]
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

@@ -103,12 +103,11 @@ def qlinear_average_pool(
 ) -> Value:
     spatial = x.shape[1:-1] if channels_last else x.shape[2:]
     attrs = window_attributes(c, spatial, kernel_shape, auto_pad, pads, strides, None, ceil_mode)
-    y = c.window_average(
+    y = c.average_pool(
         _operand(c, x, parameters),
         window=kernel_shape,
-        strides=attrs["strides"],
-        pads=attrs["pads"],
-        count_padding=bool(count_include_pad),
+        **attrs,
+        counted_pads=attrs["pads"] if count_include_pad else [(0, 0)] * len(spatial),
         channels_last=bool(channels_last),
     )
     return _result(c, y, x, parameters)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -101,4 +102,14 @@ def log_softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
 
 
 def _less_maximum(x: Array, axes: tuple[int, ...]) -> Array:
-    return x - lax.stop_gradient(x.max(axes, keepdims=True, initial=-jnp.inf))
+    return _less(x, lax.stop_gradient(x.max(axes, keepdims=True, initial=-jnp.inf)))
+
+
+@jax.custom_jvp
+def _less(x: Array, maximum: Array) -> Array:
+    # The minimum changes no value. Without it, XLA fuses a product before it into the subtraction
+    # unrounded, the largest difference misses 0, and large scores overflow to NaN.
+    return jnp.minimum(x, maximum) - maximum
+
+
+_less.defjvps(lambda tangent, *_: tangent, None)

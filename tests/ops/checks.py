@@ -1,6 +1,5 @@
 """Checks that the tests of several families of ops share."""
 
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -41,8 +40,6 @@ def check_refused(complaint, op_type, *inputs, **node):
 
 
 def check_stages(count, op_type, *inputs, **node):
-    """The node agrees with the oracle, and a run of it passes through this many stages."""
+    """The node agrees with the oracle, and takes this many XLA programs."""
     model, feed = one_node(op_type, *inputs, **node)
-    stages = []
-    agree(model, feed, strict=True)._execute(feed, lambda s: nullcontext(stages.append(s)))
-    assert len(stages) == count
+    assert agree(model, feed, strict=True).hlo().count("HloModule") == count

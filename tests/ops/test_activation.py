@@ -3,7 +3,7 @@ import pytest
 
 import jaxgraph
 from tests.ops.running import check_reference, run
-from tests.support import Fixed, assert_same, check_op, floats, one_node, ops
+from tests.support import Fixed, agree, assert_same, check_op, floats, one_node, ops, parse
 
 X = np.float32([-6, -3, -1, -0.2, 0, 0.2, 0.7, 1, 3, 6])
 CASES = [
@@ -83,3 +83,13 @@ def test_along_an_empty_axis(op_type):
 def test_refusals(op_type, inputs, attributes, complaint):
     with pytest.raises(jaxgraph.Error, match=complaint):
         run(op_type, *inputs, opset=29, **attributes)
+
+
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("optimize", [True, False])
+def test_huge_scores_from_a_product(op_type, optimize):
+    model = parse(
+        f"g (float[2,8] x, float s) => (float[2,8] y) {{ p = Mul(x, s) y = {op_type}(p) }}"
+    )
+    feed = {"x": np.full((2, 8), 1.60139e12, np.float32), "s": np.array(1 / 169, np.float32)}
+    agree(model, feed, optimize=optimize)
