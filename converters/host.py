@@ -10,16 +10,19 @@ import jax
 import numpy as np
 import onnx
 
+from jaxgraph.converters.registry import find_schema
 from jaxgraph.converters.source import SourceNode
 from jaxgraph.errors import Error
 
 
 def can_evaluate(node: SourceNode) -> bool:
+    if node.subgraphs or find_schema(node.domain, node.op_type, node.opset) is None:
+        return False
     try:
         _evaluator(node)
-    except Exception:  # onnx.reference has no one error for "not implemented"
-        return False
-    return not node.subgraphs
+    except Exception as error:  # any other is about the node's attributes, and `evaluate` says so
+        return not isinstance(error, NotImplementedError)
+    return True
 
 
 def evaluate(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
@@ -36,12 +39,14 @@ def evaluate(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
 def _evaluator(node: SourceNode) -> Any:
     from onnx.reference import ReferenceEvaluator  # slow to import, and rarely needed
 
+    from jaxgraph.converters.host_ops import CategoryMapper, ZipMap
+
     def untyped(names: tuple[str, ...]) -> list[onnx.ValueInfoProto]:
         return [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
 
     inputs = untyped(tuple(dict.fromkeys(node.inputs)))
     graph = onnx.helper.make_graph([node.to_proto()], "host", inputs, untyped(node.outputs))
-    return ReferenceEvaluator(graph, opsets=dict(node.opsets))
+    return ReferenceEvaluator(graph, opsets=dict(node.opsets), new_ops=[CategoryMapper, ZipMap])
 
 
 def _on_host(value: Any) -> Any:

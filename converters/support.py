@@ -45,8 +45,19 @@ class Dialect:
             return _HOST
         raise Error("the op is not supported")
 
-    def needs_host(self, node: SourceNode) -> bool:
-        return self.converter(node) is _HOST
+    def place(self, node: SourceNode) -> str:
+        """Where the node's op runs, in the manual's words."""
+        converter = self.converter(node)
+        return (
+            "host"
+            if converter is _HOST
+            else "XLA, expanded"
+            if converter is _FUNCTION_BODY
+            else "XLA"
+        )
+
+    def converted_ops(self) -> list[tuple[str, str]]:
+        return list(self._converters)
 
     def complaint(self, node: SourceNode) -> str | None:
         """Why the node cannot run at all, if it cannot."""

@@ -24,6 +24,7 @@ for _command in (
     running.profile,
     inspecting.diff,
     running.diagnose,
+    inspecting.rules,
 ):
     app.command()(_command)
 

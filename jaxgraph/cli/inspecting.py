@@ -139,6 +139,14 @@ def diff(
     console.show(tables.diff(jaxgraph.diff(*maps), titles))
 
 
+def rules() -> None:
+    """List the built-in rules, and whether each is exact or changes rounding."""
+    from jaxgraph.rewrites.catalogue import catalogue
+    from jaxgraph.views import tables
+
+    console.show(tables.rules(catalogue()))
+
+
 def _source_map(subject: Path, settings: Settings) -> SourceMap:
     if _is_json(subject):
         return jaxgraph.SourceMap.load(subject)

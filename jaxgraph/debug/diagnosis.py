@@ -103,7 +103,7 @@ def diagnose(
     for id, node in nodes.items():
         if complaint := dialect.complaint(node):
             outside[id] = OutsideNode(id, node.op_type, "unsupported", complaint)
-        elif dialect.needs_host(node):
+        elif dialect.place(node) == "host":
             outside[id] = OutsideNode(id, node.op_type, "host", NO_LOWERING)
 
     # What the user got wrong is raised. What the model does is reported.

@@ -119,3 +119,7 @@ def diff(comparison: Diff, titles: tuple[str, str]) -> RenderableType:
     rows = ((change.id, str(change.a), str(change.b)) for change in comparison.changes)
     summary = Text(comparison.summary, "dim")
     return Group(_table(("ONNX node", *titles), rows), summary) if comparison else summary
+
+
+def rules(entries: Iterable[Sequence[str]]) -> RenderableType:
+    return _table(("rule", "applies", "result", "what it does"), entries)

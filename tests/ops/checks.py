@@ -1,6 +1,5 @@
 """Checks that the tests of several families of ops share."""
 
-
 import numpy as np
 import pytest
 
