@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from jaxgraph.provenance.dataflow import Op, unique
-from jaxgraph.provenance.opcodes import CONTROL, HEAVY, MOVES, epilogue, may_compute
+from jaxgraph.provenance.opcodes import CONTRACTIONS, CONTROL, HEAVY, MOVES, epilogue, may_compute
 from jaxgraph.provenance.plan import Plan
 
 Matches = dict[Op, tuple[Op, ...]]
@@ -79,7 +79,7 @@ class _Alignment:
             return self._with_epilogue(op, self._with_merged(best, upstream), upstream)
         if best.opcode in HEAVY and best in upstream:
             return self._share_of_merged(op, best)
-        return (best,)
+        return self._with_contracted(op, best)
 
     def _candidates_by_dataflow(self, op: Op, upstream: tuple[Op, ...]) -> tuple[Op, ...]:
         following = unique(each for planned in upstream for each in planned.consumers)
@@ -115,6 +115,19 @@ class _Alignment:
                 is_alike = may_compute(consumer.opcode, follower.opcode)
                 score = max(score, 3 * (is_named or is_anchored) + is_alike)
         return score
+
+    def _with_contracted(self, op: Op, planned: Op) -> tuple[Op, ...]:
+        """One op can do two in a row, as a clamp does a maximum and a minimum."""
+        if op.opcode == planned.opcode:
+            return (planned,)
+        pairs = [(each, planned) for each in planned.sources] + [
+            (planned, each) for each in planned.consumers
+        ]
+        for first, second in pairs:
+            is_chain = first.consumers == (second,) and second.sources == (first,)
+            if is_chain and (first.opcode, second.opcode) in CONTRACTIONS.get(op.opcode, ()):
+                return first, second
+        return (planned,)
 
     def _with_merged(self, planned: Op, upstream: tuple[Op, ...]) -> tuple[Op, ...]:
         """XLA makes one dot of several that share an operand. The others' stay its operands."""
@@ -192,7 +205,7 @@ class _Alignment:
         return ()
 
     def _place_leftovers(self) -> None:
-        """Work that XLA merged into a neighbour lies in the op that takes its result."""
+        """Work that XLA merged into a neighbour lies in a like op before it, else in the next."""
         doers: dict[Op, list[Op]] = defaultdict(list)
         for op, matched in self._matches.items():
             for planned in matched if op.kernels else ():
@@ -207,12 +220,17 @@ class _Alignment:
                 self._plan.idle_fates[t] == "unknown" and t not in placed for t in planned.tokens
             )
         ]
+        for planned in leftovers:  # two multiplications by constants become one, say
+            before = (op for each in planned.sources for op in doers.get(each, ()))
+            if planned.opcode not in HEAVY and len(planned.sources) == 1:
+                doers[planned] = [op for op in before if may_compute(op.opcode, planned.opcode)]
         for order, side in ((reversed(leftovers), "consumers"), (leftovers, "sources")):
             for planned in (each for each in order if not doers.get(each)):
                 neighbours = getattr(planned, side)
                 doers[planned] = next((doers[each] for each in neighbours if doers.get(each)), [])
-                for op in doers[planned]:
-                    self._matches[op] += (planned,)
+        for planned in leftovers:
+            for op in doers[planned]:
+                self._matches[op] += (planned,)
 
 
 def _moves_into(ops: Iterable[Op]) -> list[Op]:

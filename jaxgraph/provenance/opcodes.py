@@ -36,6 +36,11 @@ _BECOMES = {
     "sort": {"custom-call"},
     "transpose": {"copy"},
 }
+# An opcode -> the pairs of ours that XLA makes it from.
+CONTRACTIONS = {
+    "clamp": {("maximum", "minimum"), ("minimum", "maximum")},
+    "rsqrt": {("sqrt", "divide")},
+}
 
 
 def may_compute(opcode: str, planned: str) -> bool:
