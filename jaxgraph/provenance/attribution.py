@@ -50,7 +50,8 @@ class Attribution:
             others = tuple(id for id in others if id not in self._heavy)
         nodes = unique((*dots, *others, *self._expansions(ops))) or self._served(ops)
         named = [op for op in ops if not (op.is_constant and op.opcode in VIEWS) or len(ops) < 3]
-        recorded = {*self._nodes(named), *self._named_by(instruction)}
+        labelled = [instruction, *(op.instruction for op in named if op.instruction)]
+        recorded = {id for each in labelled for id in self._named_by(each)}
         return Link(nodes, tuple(id for id in nodes if id not in recorded))
 
     def instructions(self) -> dict[Instruction, Link]:

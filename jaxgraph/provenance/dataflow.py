@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -55,6 +56,7 @@ def unique(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(items))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def innermost(op_name: str) -> tuple[tuple[str, ...], str]:
     """The scopes that did the work, and JAX's primitive. XLA joins folded names with `;`."""
     tokens, end = list[str](), 0
@@ -144,7 +146,7 @@ class _Flattener:
             return self.computation(bodies[0], operands, within)
 
         # A while or a conditional stands for its overhead. The data flows through its bodies.
-        read = {"while": [], "conditional": operands[:1]}.get(opcode, operands)
+        read = operands[:1] if opcode == "conditional" else operands
         op = Op(effective_opcode(instruction), _leaves(read), instruction.size, tokens, primitive)
         op.instruction, op.kernels, op.owner = instruction, kernels, place.owner
         self.flow.ops.append(op)

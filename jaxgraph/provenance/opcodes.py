@@ -49,6 +49,8 @@ def may_compute(opcode: str, planned: str) -> bool:
 
 def effective_opcode(instruction: Instruction) -> str:
     """A library call for a dot or a convolution counts as one."""
+    if instruction.opcode.endswith("-done"):  # it only waits for the work that its start began
+        return "bitcast"
     if instruction.opcode != "custom-call":
         return instruction.opcode
     target = instruction.attribute("custom_call_target").lower()
