@@ -9,11 +9,15 @@ from jax import lax
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
+_LONGEST_DIRECT = 32
+
 
 @op()
 def dft(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> Array:
     """Of `length` samples. `onesided` is from or to a real signal, with half of the spectrum."""
     wide = widen(x)
+    if onesided and not inverse and x.shape[axis] == length <= _LONGEST_DIRECT:
+        return _direct(wide[..., 0], axis).astype(x.dtype)
     signal = lax.complex(wide[..., 0], wide[..., 1]) if x.shape[-1] == 2 else wide[..., 0]
     if inverse and onesided:
         return jnp.fft.irfft(signal, length, axis)[..., None].astype(x.dtype)
@@ -27,6 +31,19 @@ def dft(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> A
             inner = lax.slice_in_dim(y, 1, (length + 1) // 2, axis=axis)
             y = jnp.concatenate([y, jnp.flip(inner, axis).conj()], axis)
     return jnp.stack([y.real, y.imag], -1).astype(x.dtype)
+
+
+def _direct(signal: Array, axis: int) -> Array:
+    """Half the spectrum of short frames, by the definition.
+
+    An FFT's butterflies cancel to exactly 0 on a constant frame. Vocoders that take the phase as
+    atan(imag / real) rely on the rounding noise that other runtimes leave there, or give NaN.
+    """
+    length = signal.shape[axis]
+    angles = np.outer(np.arange(length), np.arange(length // 2 + 1)) * (-2 * np.pi / length)
+    basis = np.stack([np.cos(angles), np.sin(angles)], -1).astype(signal.dtype)
+    spectrum = jnp.tensordot(signal, basis, (axis, 0), precision="highest")
+    return jnp.moveaxis(spectrum, -2, axis)
 
 
 @portable_op()

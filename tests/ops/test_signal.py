@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto
 
 import jaxgraph
-from tests.support import Fixed, assert_same, check_op, floats, one_node, ops
+from tests.support import Fixed, agree, assert_same, check_op, floats, one_node, ops, oracle
 
 
 @pytest.mark.parametrize("length", [Fixed(4), Fixed(9)])
@@ -70,3 +70,11 @@ def test_refusals(op_type, inputs, attributes, complaint):
     model, feed = one_node(op_type, *inputs, **attributes)
     with pytest.raises(jaxgraph.Error, match=complaint):
         jaxgraph.load(model).run(feed)
+
+
+def test_a_constant_frame_has_a_phase_as_in_onnx_runtime():
+    window = np.hanning(21)[:20].astype(np.float32)
+    signal = np.repeat(floats(1, 200), 20, axis=1)[..., None]
+    model, feed = one_node("STFT", signal, Fixed(np.int64(20)), Fixed(window))
+    for spectrum in (oracle(model, feed)["out0"], agree(model, feed).run(feed)["out0"]):
+        assert spectrum.any(-1).all()  # 0 / 0 would be NaN
