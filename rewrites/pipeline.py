@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites import batch_norm, cleanup, gelu, layer_norm, layout, no_ops, shapes
+from jaxgraph.rewrites.attention import group_attention_heads, recognize_attention
 from jaxgraph.rewrites.cpu_convolution import pointwise_conv_as_dot
 from jaxgraph.rewrites.driver import run_pass
 from jaxgraph.rewrites.rules import Rule
@@ -33,6 +34,8 @@ _RECOGNITION: Pass = (
     layer_norm.recognize_layer_norm,
     layer_norm.layer_norm_affine,
     gelu.recognize_gelu,
+    recognize_attention,
+    group_attention_heads,
 )
 
 # Leaves less to do, on any target.

@@ -1,0 +1,63 @@
+"""What the recognizers share: ways to read the ops around a value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ops.builder import Builder
+
+_HALVES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+
+
+def made_by(value: Value, *ops: str) -> Node | None:
+    node = value.producer
+    return node if node is not None and node.op in ops else None
+
+
+def number(value: Value) -> float | None:
+    """The content of a float literal of one element."""
+    if value.literal is None or value.type.size != 1 or not value.type.is_float:
+        return None
+    return float(value.literal.item())
+
+
+def scaling(value: Value) -> tuple[Value, float] | None:
+    """`x` and `c`, where the value is `x * c` or `x / (1 / c)` for a positive, finite literal."""
+    node = made_by(value, "mul", "div")
+    if node is None:
+        return None
+    for x, constant in [node.inputs, node.inputs[::-1]] if node.op == "mul" else [node.inputs]:
+        factor = number(constant)
+        if factor is not None and 0 < factor < math.inf and x.type == value.type:
+            return x, factor if node.op == "mul" else 1 / factor
+    return None
+
+
+def widened_from(value: Value) -> Value | None:
+    """The 16-bit float that was cast to this float32. The whole ops do that cast themselves."""
+    cast = made_by(value, "cast")
+    if cast is None or value.dtype != np.float32:
+        return None
+    return cast.inputs[0] if cast.inputs[0].dtype in _HALVES else None
+
+
+def narrowed_from(value: Value) -> Value | None:
+    """The float32 that was cast to this 16-bit float."""
+    cast = made_by(value, "cast")
+    if cast is None or value.dtype not in _HALVES:
+        return None
+    return cast.inputs[0] if cast.inputs[0].dtype == np.float32 else None
+
+
+def reshaped(b: Builder, value: Value, shape: Sequence[int]) -> Value:
+    """Redoes the value's own reshape if it has one, so that the new node has a tight name."""
+    if value.shape == tuple(shape):
+        return value
+    if (node := made_by(value, "reshape")) is not None:
+        value = node.inputs[0]
+    return value if value.shape == tuple(shape) else b.reshape(value, shape=shape, like=node)
