@@ -212,7 +212,7 @@ def _keys(b: Builder, turned: Value) -> Value:
     if (transpose := made_by(turned, "transpose")) is None:
         if 1 in turned.shape[-2:]:
             return reshaped(b, turned, compose(turned.shape, swap))
-        return b.transpose(turned, perm=swap)
+        return b.transpose(turned, perm=swap, like=made_by(turned, "literal", "weight"))
     x, perm = transpose.inputs[0], compose(transpose.attrs["perm"], swap)
     return x if list(perm) == sorted(perm) else b.transpose(x, perm=perm, like=transpose)
 

@@ -1,33 +1,65 @@
-"""LayerNorm, as exporters spell it out before opset 17."""
+"""LayerNorm, as exporters spell it out."""
 
 from __future__ import annotations
 
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites.pattern import AnyOf, Const, Op, Scalar
+from jaxgraph.rewrites.pattern import AnyOf, Const, Op, Pattern
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.spelling import (
+    inverse_root,
+    narrowed_from,
+    number,
+    over_root,
+    square,
+    widened_from,
+)
 
-_CENTRED = Op("sub", "x", Op("reduce_mean", "x", name="mean"))
-_SQUARED = AnyOf(Op("pow", _CENTRED, Scalar(2)), Op("mul", _CENTRED, _CENTRED))
-_DEVIATION = Op("sqrt", Op("add", Op("reduce_mean", _SQUARED, name="variance"), Const("epsilon")))
+_MEAN = Op("reduce_mean", "x", name="mean")
+_CENTRED = Op("sub", "x", _MEAN)
+_VARIANCE = AnyOf(
+    Op("reduce_mean", square(_CENTRED), name="variance"),
+    Op("sub", Op("reduce_mean", square("x"), name="variance"), square(_MEAN)),
+)
+_PADDED = Op("add", _VARIANCE, Const("epsilon"))
+
+
+def _as_batch_norm(gain: Pattern) -> Op:
+    """TensorFlow's x * gain + (bias - mean * gain), and Keras's variants of it."""
+    offset = Op("mul", _MEAN, gain)
+    negated = AnyOf(Op("mul", Op("neg", _MEAN), gain), Op("neg", offset))
+    shift = AnyOf(Op("sub", "bias", offset), Op("add", negated, "bias"), negated)
+    return Op("add", Op("mul", "x", gain), shift)
 
 
 @rule(
-    Op("div", _CENTRED, _DEVIATION), Op("mul", _CENTRED, Op("reciprocal", _DEVIATION)), exact=False
+    *over_root(_CENTRED, _PADDED),
+    Op("mul", _CENTRED, Op("mul", inverse_root(_PADDED), "scale")),
+    _as_batch_norm(inverse_root(_PADDED)),
+    _as_batch_norm(Op("mul", inverse_root(_PADDED), "scale")),
+    exact=False,
 )
 def recognize_layer_norm(
-    b: Builder, root: Node, x: Value, mean: Node, variance: Node, epsilon: Value
+    b: Builder,
+    root: Node,
+    x: Value,
+    mean: Node,
+    variance: Node,
+    epsilon: Value,
+    scale: Value | None = None,
+    bias: Value | None = None,
 ) -> Outcome:
-    """(x - mean) / sqrt(variance + epsilon) -> layer_norm(x)."""
+    """(x - mean) / sqrt(variance + epsilon), or the same multiplied out -> layer_norm(x)."""
     if not x.type.is_float:
         return Declined("integer division truncates")
     if mean.attrs != variance.attrs or not mean.attrs["keepdims"]:
         return Declined("the mean and the variance do not both keep the same axes")
-    if epsilon.literal is None or epsilon.type.size != 1:
+    if (padding := number(epsilon)) is None:
         return Declined("epsilon is not a scalar")
     if root.output.type != x.type or variance.inputs[0].type != x.type:
         return Declined("a constant broadcasts the input")
-    return b.layer_norm(x, axes=mean.attrs["axes"], epsilon=float(epsilon.literal.item()))
+    affine = (1, bias) if scale is None and bias is not None else (scale, bias)
+    return b.layer_norm(x, *affine, axes=mean.attrs["axes"], epsilon=padding)
 
 
 @rule(
@@ -42,3 +74,14 @@ def layer_norm_affine(b: Builder, root: Node, norm: Node, operand: Value) -> Out
     if root.output.type != norm.output.type:
         return Declined("the constant broadcasts the normalized value")
     return b.layer_norm(*norm.inputs, operand, **norm.attrs)
+
+
+@rule(Op("cast", Op(("layer_norm", "rms_norm"), name="norm")))
+def norm_without_casts(b: Builder, root: Node, norm: Node) -> Outcome:
+    """Drop the casts to float32 and back around a norm, which works in float32 anyway."""
+    x = widened_from(norm.inputs[0])
+    if x is None or narrowed_from(root.output) is None or x.type != root.output.type:
+        return None
+    if len(norm.output.uses) > 1:
+        return Declined("the normalized value has another user")
+    return b.emit(norm.op, x, *norm.inputs[1:], **norm.attrs)

@@ -8,8 +8,23 @@ from dataclasses import dataclass
 
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.graph import Graph
-from jaxgraph.rewrites import batch_norm, cleanup, gelu, layer_norm, layout, no_ops, shapes
-from jaxgraph.rewrites.attention import group_attention_heads, recognize_attention
+from jaxgraph.rewrites import (
+    attention,
+    batch_norm,
+    bias_activation,
+    cleanup,
+    gelu,
+    group_norm,
+    layer_norm,
+    layout,
+    no_ops,
+    rms_norm,
+    rotary,
+    shapes,
+    silu,
+    skip_layer_norm,
+    softmax,
+)
 from jaxgraph.rewrites.cpu_convolution import pointwise_conv_as_dot
 from jaxgraph.rewrites.driver import run_pass
 from jaxgraph.rewrites.rules import Rule
@@ -33,9 +48,27 @@ _RECOGNITION: Pass = (
     batch_norm.batch_norm_into_conv,
     layer_norm.recognize_layer_norm,
     layer_norm.layer_norm_affine,
+    layer_norm.norm_without_casts,
+    rms_norm.recognize_rms_norm,
+    rms_norm.rms_norm_scale,
+    group_norm.group_norm_from_instance_norm,
+    group_norm.group_norm_from_layer_norm,
+    group_norm.group_norm_affine,
     gelu.recognize_gelu,
-    recognize_attention,
-    group_attention_heads,
+    gelu.recognize_quick_gelu,
+    silu.recognize_silu,
+    softmax.recognize_softmax,
+    softmax.recognize_log_softmax,
+    rotary.recognize_rotary,
+    attention.recognize_attention,
+    attention.group_attention_heads,
+)
+
+# Joins whole ops with the adds before them. It follows the algebra, which needs to see those adds.
+_JOINING: Pass = (
+    skip_layer_norm.recognize_embed_layer_norm,
+    skip_layer_norm.recognize_skip_layer_norm,
+    bias_activation.recognize_bias_activation,
 )
 
 # Leaves less to do, on any target.
@@ -52,7 +85,9 @@ _FOR_PLATFORM: dict[str, Pass] = {
 
 BUILT_IN: Pass = tuple(
     dict.fromkeys(
-        itertools.chain(_CLEANUP, _RECOGNITION, _ALGEBRA, _LAYOUT, *_FOR_PLATFORM.values())
+        itertools.chain(
+            _CLEANUP, _RECOGNITION, _ALGEBRA, _JOINING, _LAYOUT, *_FOR_PLATFORM.values()
+        )
     )
 )
 
@@ -87,7 +122,7 @@ def passes(
     if not built_in:
         return Pipeline(enabled(tuple(own)), ())
     return Pipeline(
-        enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
+        enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA), _JOINING),
         enabled((*_CLEANUP, *_LAYOUT, *_FOR_PLATFORM.get(platform, ()))),
     )
 

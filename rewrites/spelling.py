@@ -1,4 +1,4 @@
-"""What the recognizers share: ways to read the ops around a value."""
+"""What the recognizers share: small patterns, and ways to read the ops around a value."""
 
 from __future__ import annotations
 
@@ -10,8 +10,23 @@ import numpy as np
 
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.pattern import AnyOf, Op, Pattern, Scalar
 
 _HALVES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+
+
+def square(x: Pattern | str) -> Pattern:
+    return AnyOf(Op("pow", x, Scalar(2)), Op("mul", x, x))
+
+
+def inverse_root(x: Pattern) -> Pattern:
+    root = Op("sqrt", x)
+    return AnyOf(Op("reciprocal", root), Op("div", Scalar(1), root), Op("pow", x, Scalar(-0.5)))
+
+
+def over_root(x: Pattern | str, y: Pattern) -> tuple[Op, Op]:
+    """x / sqrt(y)."""
+    return Op("div", x, Op("sqrt", y)), Op("mul", x, inverse_root(y))
 
 
 def made_by(value: Value, *ops: str) -> Node | None:
@@ -58,6 +73,7 @@ def reshaped(b: Builder, value: Value, shape: Sequence[int]) -> Value:
     """Redoes the value's own reshape if it has one, so that the new node has a tight name."""
     if value.shape == tuple(shape):
         return value
-    if (node := made_by(value, "reshape")) is not None:
+    node = made_by(value, "reshape", "literal", "weight")
+    if node is not None and node.op == "reshape":
         value = node.inputs[0]
     return value if value.shape == tuple(shape) else b.reshape(value, shape=shape, like=node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ops.elementwise import widen
-from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+from jaxgraph.ops.registry import OPS, Array, Namespace, op, portable_op
 
 
 @portable_op(elementwise=True)
@@ -38,6 +39,18 @@ def gelu(x: Array, *, approximate: bool) -> Array:
 def silu(x: Array) -> Array:
     wide = widen(x)
     return (wide * lax.logistic(wide)).astype(x.dtype)
+
+
+@op(elementwise=True)
+def quick_gelu(x: Array, *, alpha: float) -> Array:
+    wide = widen(x)
+    return (wide * lax.logistic(wide * alpha)).astype(x.dtype)
+
+
+@op(elementwise=True)
+def bias_activation(x: Array, bias: Array, *, activation: str, **attrs: Any) -> Array:
+    """`activation` names an elementwise op, and `attrs` are that op's."""
+    return OPS[activation].lower(OPS["add"].lower(x, bias), **attrs)
 
 
 @op(elementwise=True)

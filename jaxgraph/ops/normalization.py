@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 
 from jaxgraph.ops.convolution import per_channel
-from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.indexing import gather
 from jaxgraph.ops.registry import Array, op
 
 
@@ -27,6 +30,27 @@ def layer_norm(
     if bias is not None:
         y = y + bias
     return y.astype(x.dtype)
+
+
+@op()
+def skip_layer_norm(
+    x: Array, skip: Array, *affine: Array, axes: tuple[int, ...], epsilon: float
+) -> Array:
+    """`layer_norm(x + skip, *affine)`."""
+    require_one_type(x, skip)
+    return layer_norm(x + skip, *affine, axes=axes, epsilon=epsilon)
+
+
+@op()
+def embed_layer_norm(
+    scale: Array, bias: Array, *terms: Array, lookups: int, axes: tuple[int, ...], epsilon: float
+) -> Array:
+    """The `layer_norm` of a sum. `terms` begins with `lookups` pairs of a table and row indices."""
+    pairs, others = terms[: 2 * lookups], terms[2 * lookups :]
+    rows = [gather(jnp, *pair, axis=0) for pair in zip(pairs[::2], pairs[1::2], strict=True)]
+    require_one_type(*rows, *others)
+    total = functools.reduce(jnp.add, [*rows, *others])
+    return layer_norm(total, scale, bias, axes=axes, epsilon=epsilon)
 
 
 @op()
