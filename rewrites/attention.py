@@ -18,7 +18,6 @@ from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.spelling import (
     made_by,
-    narrowed_from,
     number,
     reshaped,
     scaling,
@@ -44,7 +43,7 @@ class _Scores:
 @rule(Op("matmul", "probabilities", "v"), exact=False)
 def recognize_attention(b: Builder, root: Node, probabilities: Value, v: Value) -> Outcome:
     """softmax(q kᵀ * scale + mask) v -> attention(q, k, v, mask)."""
-    softmax, is_guarded, is_shared = _read_probabilities(probabilities)
+    softmax, guard, is_shared = _read_probabilities(probabilities)
     if softmax is None or (scores := _read_scores(softmax.inputs[0], _LONGEST_PATH)) is None:
         return None
     if isinstance(scores, Declined):
@@ -54,14 +53,14 @@ def recognize_attention(b: Builder, root: Node, probabilities: Value, v: Value) 
     if softmax.attrs["axes"] != (softmax.output.rank - 1,):
         return Declined("the softmax is not over the keys")
     q, turned = scores.product.inputs
-    if q.dtype != v.dtype:
-        return Declined("the queries and the values differ in type")
+    if q.dtype != v.dtype or not q.type.is_float:
+        return Declined("the queries and the values are not of one float type")
     if not (q.type.size and turned.type.size and v.type.size):
         return Declined("an operand is empty")
-    masked = {node.output.shape for node, _ in scores.masks} or {q.shape}
-    if len(masked) > 1 or not all(len(shape) in (3, 4) for shape in (*masked, q.shape)):
+    layouts = {node.output.shape for node, _ in scores.masks} or {q.shape}
+    if len(layouts) > 1 or not all(len(shape) in (3, 4) for shape in (*layouts, q.shape)):
         return Declined("the scores are not laid out by batch and head")
-    batch, heads = (1, *masked.pop())[-4:-2]
+    batch, heads = (1, *layouts.pop())[-4:-2]
     shares = {_heads_per_group(scores.product), _heads_per_group(root)}
     if len(shares) > 1 or not (share := shares.pop()) or heads % share:
         return Declined("the operands broadcast in another way than grouped heads do")
@@ -70,6 +69,9 @@ def recognize_attention(b: Builder, root: Node, probabilities: Value, v: Value) 
     turned, turned_scale = _unscaled(turned)
     k, k_scale = _unscaled(_keys(b, turned))
     bias = _bias(b, scores.masks)
+    masked = None
+    if guard is not None and bias is not None and not _is_finite(bias):
+        bias, masked = _without_masked_rows(b, bias, like=guard.inputs[0].producer)
     y = b.attention(
         reshaped(b, q, (batch, heads, *q.shape[-2:])),
         reshaped(b, k, (batch, heads // share, *k.shape[-2:])),
@@ -77,8 +79,10 @@ def recognize_attention(b: Builder, root: Node, probabilities: Value, v: Value) 
         bias,
         scale=scores.scale * q_scale * turned_scale * k_scale,
         softcap=scores.softcap,
-        zero_masked_rows=is_guarded and bias is not None and not _is_finite(bias),
+        zero_masked_rows=False,
     )
+    if masked is not None:
+        y = b.where(masked, 0, y, like=guard)
     return reshaped(b, y, root.output.shape)
 
 
@@ -95,22 +99,24 @@ def group_attention_heads(b: Builder, root: Node) -> Outcome:
     return b.attention(q, k, v, *bias, **root.attrs)
 
 
-def _read_probabilities(value: Value) -> tuple[Node | None, bool, bool]:
-    """The softmax, whether its NaNs become zeros, and whether anything else reads it."""
-    is_guarded, is_shared = False, len(value.uses) > 1
+def _read_probabilities(value: Value) -> tuple[Node | None, Node | None, bool]:
+    """The softmax, the `where` that makes its NaNs zeros, and whether anything else reads it."""
+    guard, is_shared = None, len(value.uses) > 1
+    # A cast through any other type is a rounding that the model asked for.
+    types = (value.dtype, np.float32) if value.dtype.itemsize == 2 else (value.dtype,)
     for _ in range(_LONGEST_PATH):
         if (node := made_by(value, "cast", "reshape", "where")) is None:
             break
         source = node.inputs[-1]
         if node.op == "where" and _is_nan_guard(node):
-            is_guarded = True
+            guard = node
             is_shared |= len(source.uses) > 2 or len(node.inputs[0].uses) > 1
-        elif _regroups(node) or narrowed_from(value) is not None:
+        elif _regroups(node) or (node.op == "cast" and source.dtype in types):
             is_shared |= len(source.uses) > 1
         else:
             break
         value = source
-    return made_by(value, "softmax"), is_guarded, is_shared
+    return made_by(value, "softmax"), guard, is_shared
 
 
 def _is_nan_guard(where: Node) -> bool:
@@ -189,6 +195,16 @@ def _is_finite(bias: Value) -> bool:
     """Whether the bias is known to be, which saves a search for rows that are masked whole."""
     choices = where.inputs[1:] if (where := made_by(bias, "where")) else [bias]
     return all(x.literal is not None and np.isfinite(x.literal).all() for x in choices)
+
+
+def _without_masked_rows(b: Builder, bias: Value, like: Node | None) -> tuple[Value, Value]:
+    """The bias with zeros in the rows that are all -inf, and which rows those are.
+
+    Layers share this work. Inside the op, it would bring every layer's names to each one's kernels.
+    """
+    peak = b.reduce_max(bias, axes=range(bias.rank)[-1:], keepdims=True, like=like)
+    masked = b.equal(peak, -math.inf, like=like)
+    return b.where(masked, 0, bias, like=like), masked
 
 
 def _heads_per_group(product: Node) -> int:

@@ -12,22 +12,22 @@ from jaxgraph.rewrites.spelling import made_by
 _MOST_TERMS = 8
 
 
-@rule(Op("layer_norm", Op("add", name="total"), "scale", "bias"), exact=False)
+@rule(Op("layer_norm", Op("add", name="total"), "scale", "bias"))
 def recognize_embed_layer_norm(
     b: Builder, root: Node, total: Node, scale: Value, bias: Value
 ) -> Outcome:
     """layer_norm(words[ids] + positions + ...) -> embed_layer_norm."""
     terms = list(total.inputs)
-    while len(terms) < _MOST_TERMS and (add := _private(terms[0], "add")) is not None:
+    while len(terms) < _MOST_TERMS and (add := made_by(terms[0], "add")) is not None:
+        if len(add.output.uses) > 1:
+            return None
         terms[:1] = add.inputs
-    lookups = [lookup for lookup in map(_lookup, terms) if lookup is not None]
-    others = [term for term in terms if _lookup(term) is None]
-    if not lookups or any(term.constant is None for term in others):
+    computed = [term for term in terms if term.constant is None]
+    if not computed or not all(map(_is_lookup, computed)):
         return None
     if len(total.output.uses) > 1:
         return Declined("the sum has another user")
-    pairs = [operand for lookup in lookups for operand in lookup.inputs]
-    return b.embed_layer_norm(scale, bias, *pairs, *others, lookups=len(lookups), **root.attrs)
+    return b.embed_layer_norm(scale, bias, *terms, **root.attrs)
 
 
 @rule(Op("layer_norm"))
@@ -43,13 +43,8 @@ def recognize_skip_layer_norm(b: Builder, root: Node) -> Outcome:
     return b.skip_layer_norm(*add.inputs, *affine, **root.attrs)
 
 
-def _private(value: Value, op: str) -> Node | None:
-    return made_by(value, op) if len(value.uses) == 1 else None
-
-
-def _lookup(value: Value) -> Node | None:
-    node = _private(value, "gather")
-    if node is None or node.attrs["axis"] != 0:
-        return None
-    table = node.inputs[0]
-    return node if table.constant is not None and table.rank == 2 else None
+def _is_lookup(value: Value) -> bool:
+    gather = made_by(value, "gather")
+    return (
+        gather is not None and gather.attrs["axis"] == 0 and gather.inputs[0].constant is not None
+    )

@@ -9,7 +9,6 @@ from jax import lax
 
 from jaxgraph.ops.convolution import per_channel
 from jaxgraph.ops.elementwise import require_one_type, widen
-from jaxgraph.ops.indexing import gather
 from jaxgraph.ops.registry import Array, op
 
 
@@ -43,14 +42,11 @@ def skip_layer_norm(
 
 @op()
 def embed_layer_norm(
-    scale: Array, bias: Array, *terms: Array, lookups: int, axes: tuple[int, ...], epsilon: float
+    scale: Array, bias: Array, *terms: Array, axes: tuple[int, ...], epsilon: float
 ) -> Array:
-    """The `layer_norm` of a sum. `terms` begins with `lookups` pairs of a table and row indices."""
-    pairs, others = terms[: 2 * lookups], terms[2 * lookups :]
-    rows = [gather(jnp, *pair, axis=0) for pair in zip(pairs[::2], pairs[1::2], strict=True)]
-    require_one_type(*rows, *others)
-    total = functools.reduce(jnp.add, [*rows, *others])
-    return layer_norm(total, scale, bias, axes=axes, epsilon=epsilon)
+    """The `layer_norm` of a sum of embeddings. Their lookups are kernels, and ops, of their own."""
+    require_one_type(*terms)
+    return layer_norm(functools.reduce(jnp.add, terms), scale, bias, axes=axes, epsilon=epsilon)
 
 
 @op()

@@ -77,7 +77,8 @@ LAYER_NORM = {
 def spelled_out(nodes, more="", outputs="y", **constants):
     lines = " ".join(f"[{name}] {name} = {node}" for name, node in nodes.items())
     model = parse(f"g (float[4,4] x) => ({outputs}) {{ {lines} {more} }}", **constants)
-    return agree(model, {"x": floats(4, 4)})
+    # A LayerNorm with the wrong mean can still be an RMSNorm, which would hide why it declined.
+    return agree(model, {"x": floats(4, 4)}, disable=["recognize_rms_norm"])
 
 
 def layer_norm(more="", outputs="y", **nodes):
