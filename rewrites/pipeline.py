@@ -64,7 +64,7 @@ _RECOGNITION: Pass = (
     attention.group_attention_heads,
 )
 
-# Joins whole ops with the adds before them. It follows the algebra, which needs to see those adds.
+# Joins whole ops with the adds before them. It comes last, since other rules need those adds.
 _JOINING: Pass = (
     skip_layer_norm.recognize_embed_layer_norm,
     skip_layer_norm.recognize_skip_layer_norm,
@@ -86,7 +86,7 @@ _FOR_PLATFORM: dict[str, Pass] = {
 BUILT_IN: Pass = tuple(
     dict.fromkeys(
         itertools.chain(
-            _CLEANUP, _RECOGNITION, _ALGEBRA, _JOINING, _LAYOUT, *_FOR_PLATFORM.values()
+            _CLEANUP, _RECOGNITION, _ALGEBRA, _LAYOUT, *_FOR_PLATFORM.values(), _JOINING
         )
     )
 )
@@ -122,8 +122,8 @@ def passes(
     if not built_in:
         return Pipeline(enabled(tuple(own)), ())
     return Pipeline(
-        enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA), _JOINING),
-        enabled((*_CLEANUP, *_LAYOUT, *_FOR_PLATFORM.get(platform, ()))),
+        enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
+        enabled((*_CLEANUP, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())), _JOINING),
     )
 
 
