@@ -54,6 +54,10 @@ def _assign(graph: Graph, budget: int) -> Iterator[tuple[Node, str]]:
             yield from _assign(body, budget - len(token) - _CONTROL_FLOW_OVERHEAD)
 
 
+def is_product(op_type: str) -> bool:
+    return bool(_HEAVIEST_FIRST[0].search(op_type))
+
+
 def heaviest_first(ids: list[str], origins: Mapping[str, Origin]) -> list[str]:
     def rank(id: str) -> int:
         op_type = origins[id].op_type if id in origins else ""

@@ -68,15 +68,18 @@ class Attribution:
         return {instruction: link for instruction, link in links.items() if link.nodes}
 
     def _nodes(self, ops: Iterable[Op]) -> tuple[str, ...]:
-        return unique(id for op in ops for token in op.tokens for id in self._ids(token))
+        return unique(id for op in ops for id in op.nodes or self._in_scopes(op.tokens))
+
+    def _in_scopes(self, tokens: Iterable[str]) -> list[str]:
+        return [id for token in tokens for id in self._ids(token)]
 
     def _named_by(self, instruction: Instruction) -> list[str]:
-        return [id for token in innermost(instruction.op_name)[0] for id in self._ids(token)]
+        return self._in_scopes(innermost(instruction.op_name)[0])
 
     def _views_named_on(self, ops: Iterable[Op]) -> list[str]:
         fates = self._plan.idle_fates if self._plan else {}
         tokens = (token for op in ops for token in op.tokens if fates.get(token) == "view")
-        return [id for token in tokens for id in self._ids(token) if id not in self._heavy]
+        return [id for id in self._in_scopes(tokens) if id not in self._heavy]
 
     def _expansions(self, ops: list[Op]) -> list[str]:
         """A broadcast is work only where it is all that its node does."""

@@ -28,6 +28,7 @@ class Op:
     size: int = 0
     tokens: tuple[str, ...] = ()  # its innermost scopes
     primitive: str = ""  # JAX's name for it, or the number of a parameter or an output
+    nodes: tuple[str, ...] = ()  # in a plan: its own among its scope's nodes, where that is known
     instruction: Instruction | None = None
     kernels: tuple[Instruction, ...] = ()  # the kernel that holds it, after any calls around that
     owner: Op | None = None  # the while or conditional around it

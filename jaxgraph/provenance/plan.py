@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jaxgraph.provenance.dataflow import Op, connect, flatten, unique
 from jaxgraph.provenance.hlo import Module
-from jaxgraph.provenance.opcodes import VIEWS
+from jaxgraph.provenance.opcodes import HEAVY, VIEWS
 
 # What differs between equal instructions. Equal reducers have different names, but the same
 # primitive.
@@ -60,6 +60,14 @@ class Plan:
         fates = {token: min(found, key=order.index) for token, found in kinds.items()}
         return cls(list(planned.values()), fates)
 
+    def share_out(self, token: str, products: Sequence[str], others: Sequence[str]) -> None:
+        """In a scope with a dot for each of several products, as attention has, tell them apart."""
+        ops = [op for op in self.by_token.get(token, ()) if op.tokens == (token,)]
+        dots = [op for op in ops if op.opcode in HEAVY]
+        if len(dots) == len(products) > 1:
+            for op in ops:
+                op.nodes = (products[dots.index(op)],) if op in dots else tuple(others)
+
     def to_json(self, tokens: dict[str, int]) -> list[list[Any]]:
         index = {op: position for position, op in enumerate(self.ops)}
         return [
@@ -69,6 +77,7 @@ class Plan:
                 op.size,
                 [tokens[t] for t in op.tokens],
                 [index[i] for i in op.inputs],
+                list(op.nodes),
             ]
             for op in self.ops
         ]
@@ -77,9 +86,10 @@ class Plan:
     def from_json(cls, rows: list[list[Any]], idle_fates: dict[str, str]) -> Plan:
         ops: list[Op] = []
         tokens = list(idle_fates)
-        for opcode, primitive, size, scopes, inputs in rows:
+        for opcode, primitive, size, scopes, inputs, nodes in rows:
             op = Op(str(opcode), [ops[i] for i in inputs], int(size))
             op.tokens, op.primitive = tuple(tokens[i] for i in scopes), str(primitive)
+            op.nodes = tuple(map(str, nodes))
             ops.append(op)
         return cls(ops, idle_fates)
 

@@ -68,6 +68,18 @@ def test_merged_dots_are_found_by_their_weights():
     assert set(ids).isdisjoint(scores.nodes)
 
 
+@pytest.mark.gpu_compiler
+def test_the_products_of_a_recognized_attention_keep_their_own_dots():
+    program = compiled(transformer, "h100")
+    first, softmax, second = (
+        program.explain(f"/layer.0/attention/{name}") for name in ("MatMul", "Softmax", "MatMul_1")
+    )
+    assert "recognize_attention" in softmax.rules
+    order = [kernel.name for kernel in program.kernels() if kernel.kind == "dot"]
+    (before,), (after,) = ({*order} & {*each.kernels} for each in (first, second))
+    assert order.index(before) < order.index(after)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_what_xla_computes_once_belongs_to_every_node_that_asked(target):
     program = compiled(transformer, target, False)
