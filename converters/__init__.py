@@ -1,1 +1,1 @@
-"""ONNX in: files to source graphs, and source graphs to IR. Private."""
+"""ONNX in and out: files to source graphs, source graphs to IR, and IR to files. Private."""

@@ -53,10 +53,10 @@ class Inline:
 
 
 class Context(Builder):
-    """Builds the IR of one ONNX node, all of it carrying that node's id."""
+    """Builds the IR of one ONNX node, all of it carrying that node's symbols."""
 
     def __init__(self, importer: Importer, source: SourceNode) -> None:
-        super().__init__(importer.graph, [source.id])
+        super().__init__(importer.graph, source.origins)
         self.importer, self.source, self.opset = importer, source, source.opset
         self._questions = 0
 
@@ -71,6 +71,8 @@ class Context(Builder):
         like: Node | None = None,
     ) -> Node:
         node = super().node(op, inputs, attrs, types, bodies=bodies, like=like)
+        if self.source.lineage:
+            node.symbols.merge(self.source.symbols, riding=True)
         self.importer.known.learn(node)
         return node
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -25,7 +26,7 @@ from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.edit import sweep
 from jaxgraph.ir.graph import Graph, Value
-from jaxgraph.ir.symbols import Symbols
+from jaxgraph.ir.ledger import Reason
 
 
 class NodeError(Error):
@@ -85,14 +86,18 @@ class Importer:
         self.account_for(node)
         if isinstance(results, Inline):
             context.abandon()
-            self.graph.ledger.depart([node.id], "inlined", "import")
+            self.depart(node, "inlined")
             self.constants.update(results.constants)
-            return list(results.nodes)
+            return [_heir(each, node) for each in results.nodes]
         self._bind_results(context, results if isinstance(results, tuple) else (results,))
         return []
 
     def account_for(self, node: SourceNode) -> None:
-        self.graph.ledger.origins.setdefault(node.id, node.origin)
+        for id, origin in node.origins.items():
+            self.graph.ledger.origins.setdefault(id, origin)
+
+    def depart(self, node: SourceNode, reason: Reason) -> None:
+        self.graph.ledger.depart(node.origins, reason, "import")
 
     def finish(self, outputs: list[Value]) -> Graph:
         """Close the graph, and drop the shape arithmetic that became attributes."""
@@ -134,11 +139,18 @@ class Importer:
             if name:
                 self.bind(name, item)
         if not context.fresh:
-            self.graph.ledger.depart([node.id], "removed", "import")
+            self.depart(node, "removed")
             # As after a rewrite, a no-op's name rides on the node before it.
             first = results[0]
             if isinstance(first, Value) and first.producer and not first.producer.is_constant:
-                first.producer.symbols.merge(Symbols([node.id]), riding=True)
+                first.producer.symbols.merge(node.symbols, riding=True)
+
+
+def _heir(node: SourceNode, replaced: SourceNode) -> SourceNode:
+    """What takes the place of an exported node stands for the same originals."""
+    if node.lineage or not replaced.lineage:
+        return node
+    return dataclasses.replace(node, lineage=replaced.lineage)
 
 
 def is_on_host(item: Item) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import heapq
 import itertools
@@ -15,9 +16,11 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
+from jaxgraph.converters.lineage import LEDGER_KEY, read_ledger, read_lineage
 from jaxgraph.converters.source import SourceGraph, SourceModel, SourceNode
 from jaxgraph.converters.tensors import TensorReader, as_constant, declared_type
 from jaxgraph.errors import Error
+from jaxgraph.ir.ledger import Ledger
 
 _DEEPEST_NESTING = 64
 
@@ -34,10 +37,13 @@ def parse_model(
         for function in proto.functions
         if (_domain(function.domain), function.name) not in opaque
     }
-    parser = _Parser(reader, functions)
+    history = read_ledger(proto.metadata_props)
+    parser = _Parser(reader, functions, history)
     parser.reserve(proto.graph.node)
     scope = _Scope(_opsets(proto.opset_import), itertools.count())
-    return SourceModel(parser.graph(proto.graph, scope, weights), parser.calls)
+    graph = parser.graph(proto.graph, scope, weights)
+    metadata = tuple(copy.copy(each) for each in proto.metadata_props if each.key != LEDGER_KEY)
+    return SourceModel(graph, parser.calls, history or Ledger(), proto.ir_version, metadata)
 
 
 def inline_function(call: SourceNode, function: onnx.FunctionProto) -> list[SourceNode]:
@@ -97,9 +103,12 @@ class _Scope:
 
 class _Parser:
     def __init__(
-        self, reader: TensorReader, functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+        self,
+        reader: TensorReader,
+        functions: Mapping[tuple[str, str, str], onnx.FunctionProto],
+        history: Ledger | None = None,
     ) -> None:
-        self._reader, self._functions = reader, functions
+        self._reader, self._functions, self._history = reader, functions, history
         self._ids: set[str] = set()
         self._reserved: set[str] = set()
         self._tensors: set[str] = set()
@@ -218,6 +227,7 @@ class _Parser:
             tuple(dict.fromkeys(captures)),
             scope.parent,
             _module(proto),
+            self._history and read_lineage(proto.metadata_props, self._history, subject),
         )
 
     def _id(self, proto: onnx.NodeProto, scope: _Scope) -> str:

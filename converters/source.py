@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from jaxgraph.converters.lineage import Lineage
 from jaxgraph.ir.constants import Constant
-from jaxgraph.ir.ledger import Origin
+from jaxgraph.ir.ledger import Ledger, Origin
+from jaxgraph.ir.symbols import Symbols
 
 Dim = int | str | None
 
@@ -50,10 +52,20 @@ class SourceNode:
     captures: tuple[str, ...] = ()  # what its subgraphs read from outside
     parent: str | None = None  # the call or control-flow node that it lies in
     module: str = ""  # the module path in its metadata
+    lineage: Lineage | None = None  # only in a model that jaxgraph exported
 
     @property
     def origin(self) -> Origin:
         return Origin(self.op_type, self.parent, self.module)
+
+    @property
+    def origins(self) -> Mapping[str, Origin]:
+        """The nodes whose work it does: itself, or those of the model that it was exported from."""
+        return self.lineage.working if self.lineage else {self.id: self.origin}
+
+    @property
+    def symbols(self) -> Symbols:
+        return self.lineage.symbols if self.lineage else Symbols([self.id])
 
     @property
     def opset(self) -> int:
@@ -90,6 +102,22 @@ class SourceGraph:
 class SourceModel:
     graph: SourceGraph
     calls: Mapping[str, SourceNode]  # the calls of local functions, which the graph has inlined
+    history: Ledger  # what became of the original nodes, if the model was exported
+    ir_version: int
+    metadata: tuple[onnx.StringStringEntryProto, ...]  # all but the history
+
+    def origins(self) -> dict[str, Origin]:
+        """Every node that has a fate to explain."""
+        present = {id: origin for node in self._nodes() for id, origin in node.origins.items()}
+        known = present.keys() | self.history.departures.keys()
+        return {id: origin for id, origin in self.history.origins.items() if id in known} | present
+
+    def producers(self) -> dict[str, str]:
+        """For each tensor, the id of the node that computes it."""
+        return {name: id for node in self._nodes() for id in node.origins for name in node.outputs}
+
+    def _nodes(self) -> list[SourceNode]:
+        return [*walk(self.graph.nodes), *self.calls.values()]
 
 
 def walk(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:

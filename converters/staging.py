@@ -198,7 +198,7 @@ class _StageImporter(Importer):
             self.account_for(node)
             # For a node that waits, this stands only until a later stage does its work.
             reason: Reason = "host" if isinstance(need, NeedsHost) and not is_dead else "dead"
-            self.graph.ledger.depart([node.id], reason, "import")
+            self.depart(node, reason)
         if is_dead:
             return
         if isinstance(need, NeedsHost):

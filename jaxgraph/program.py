@@ -9,9 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import onnx
 
+from jaxgraph.atomic import PathLike
 from jaxgraph.cache import Cache
-from jaxgraph.converters.source import SourceModel, walk
+from jaxgraph.converters.export import export
+from jaxgraph.converters.source import SourceModel
 from jaxgraph.converters.staging import DataType, Frontier, type_of
 from jaxgraph.errors import Error
 from jaxgraph.inputs import Interface
@@ -23,6 +26,7 @@ from jaxgraph.provenance.build import CompiledStage, build
 from jaxgraph.provenance.dumps import SOURCE_MAP_NAME
 from jaxgraph.provenance.profile import Profile
 from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
+from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.stage_report import log
 from jaxgraph.stages import Caller, Stage, Stages, Stopwatch
@@ -108,6 +112,18 @@ class Program:
         executables = tuple(stage.executable.for_profiling() for stage in self._compiled_stages())
         return Profile(self._source_map(executables), events, wall_seconds, runs)
 
+    def to_onnx(self, path: PathLike | None = None) -> onnx.ModelProto:
+        """The graph for the compiled shapes, after the rules that suit any target.
+
+        Its metadata names the original nodes, and `load` restores them. Given a `path`, it is also
+        written there, with its weights in a second file if it would pass 2 GB.
+        """
+
+        def rewrite(graph: Graph) -> None:
+            optimize(graph, self._options.passes.portable)
+
+        return export(self._source, self._stages._dialect, self._types, rewrite, path)
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type}" for name, type in self._types.items())
         return f"<Program for {self._options.target.name} ({inputs})>"
@@ -118,12 +134,11 @@ class Program:
 
     def _source_map(self, executables: tuple[Executable, ...]) -> SourceMap:
         def make() -> SourceMap:
-            nodes = [*walk(self._source.graph.nodes), *self._source.calls.values()]
             return build(
                 [CompiledStage(e.graph, e.scopes, e.unoptimized_hlo, e.hlo) for e in executables],
-                [stage.imported.graph for stage in stages],
-                {node.id: node.origin for node in nodes},
-                {name: node.id for node in nodes for name in node.outputs},
+                [Graph(self._source.history), *(stage.imported.graph for stage in stages)],
+                self._source.origins(),
+                self._source.producers(),
                 self._options.target.name,
             )
 

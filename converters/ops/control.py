@@ -34,7 +34,7 @@ def if_(
     taken, other = branches if c.scalar(condition) else branches[::-1]
     for node in walk(other.nodes):
         c.importer.account_for(node)
-        c.graph.ledger.depart([node.id], "dead", "import")
+        c.importer.depart(node, "dead")
     pairs = zip(taken.outputs, c.source.outputs, strict=True)
     return Inline([*taken.nodes, *(alias(c.source, *pair) for pair in pairs)], taken.constants)
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import inspecting, running
+from jaxgraph.cli import inspecting, optimizing, running
 from jaxgraph.cli.console import notice
 from jaxgraph.errors import Error
 
@@ -25,6 +25,7 @@ for _command in (
     inspecting.diff,
     running.diagnose,
     inspecting.rules,
+    optimizing.optimize,
 ):
     app.command()(_command)
 
