@@ -227,7 +227,7 @@ class _Parser:
             tuple(dict.fromkeys(captures)),
             scope.parent,
             _module(proto),
-            self._history and read_lineage(proto.metadata_props, self._history, subject),
+            read_lineage(proto.metadata_props, self._history, subject) if self._history else None,
         )
 
     def _id(self, proto: onnx.NodeProto, scope: _Scope) -> str:

@@ -18,8 +18,8 @@ from jaxgraph.ops.reduction import lowest
 def swapped(e: Emitter, x: Value) -> Value:
     """With its last two axes exchanged, by one transpose even if it is itself a transpose."""
     perm = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-    if x.producer is not None and x.producer.op == "transpose":
-        x, perm = x.producer.inputs[0], compose(x.producer.attrs["perm"], perm)
+    if (inner := x.producer) is not None and inner.op == "transpose":
+        x, perm = inner.inputs[0], compose(inner.attrs["perm"], perm)
     return x if list(perm) == sorted(perm) else e.transpose(x, perm=perm)
 
 
