@@ -47,6 +47,17 @@ def _computation(node: Node) -> Any:
 @rule(Op(None), exact=False)
 def fold_constants(b: Builder, root: Node) -> Outcome:
     """Evaluate an op on literals now, and turn an op on weights into a recipe."""
+    # A quantized tensor stays one for export and for the integer kernels. A scalar is a parameter.
+    return None if root.op == "dequantize" and root.output.type.size > 1 else _folded(b, root)
+
+
+@rule(Op("dequantize"), exact=False)
+def fold_dequantize(b: Builder, root: Node) -> Outcome:
+    """Dequantize before the run a weight that no integer kernel has taken."""
+    return _folded(b, root)
+
+
+def _folded(b: Builder, root: Node) -> Outcome:
     operands = [value.constant for value in root.inputs if value.constant is not None]
     if root.is_constant or len(operands) < len(root.inputs):
         return None

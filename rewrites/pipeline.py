@@ -9,20 +9,27 @@ from dataclasses import dataclass
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites import (
+    algebra,
     attention,
     batch_norm,
     bias_activation,
     cleanup,
+    dots,
     gelu,
     group_norm,
     layer_norm,
     layout,
+    loops,
     no_ops,
+    padding,
+    quantized,
     rms_norm,
     rotary,
+    scales,
     shapes,
     silu,
     skip_layer_norm,
+    slices,
     softmax,
 )
 from jaxgraph.rewrites.cpu_convolution import pointwise_conv_as_dot
@@ -72,7 +79,39 @@ _JOINING: Pass = (
 )
 
 # Leaves less to do, on any target.
-_ALGEBRA: Pass = ()
+_ALGEBRA: Pass = (
+    algebra.cancel_involution,
+    algebra.idempotent_op,
+    algebra.absorb_negation,
+    algebra.divide_by_power_of_two,
+    algebra.square_as_product,
+    algebra.constant_condition,
+    algebra.negated_condition,
+    algebra.absorb_broadcast,
+    algebra.merge_casts,
+    slices.merge_slices,
+    slices.slice_of_concat,
+    slices.concat_of_split,
+    slices.split_of_concat,
+    slices.drop_empty_parts,
+    padding.pad_into_window,
+    scales.scale_after_product,
+    scales.scale_before_product,
+    scales.add_into_conv_bias,
+    batch_norm.batch_norm_into_conv,
+    dots.merge_dots,
+    loops.hoist_invariants,
+)
+
+# These need a pass before `fold_dequantize`, which makes floats of the weights that they leave.
+INTEGER_KERNELS: Pass = (
+    quantized.cancel_quantization,
+    quantized.integer_dot,
+    quantized.integer_conv,
+)
+
+# Every target wants these, but an exported graph is better without them.
+_FOR_ANY_TARGET: Pass = (cleanup.fold_dequantize, dots.transpose_into_dot)
 
 _LAYOUT: Pass = (layout.channels_last, layout.sink_transpose, layout.sink_transpose_along_axes)
 
@@ -86,7 +125,14 @@ _FOR_PLATFORM: dict[str, Pass] = {
 BUILT_IN: Pass = tuple(
     dict.fromkeys(
         itertools.chain(
-            _CLEANUP, _RECOGNITION, _ALGEBRA, _LAYOUT, *_FOR_PLATFORM.values(), _JOINING
+            _CLEANUP,
+            _RECOGNITION,
+            _ALGEBRA,
+            _JOINING,
+            INTEGER_KERNELS,
+            _FOR_ANY_TARGET,
+            _LAYOUT,
+            *_FOR_PLATFORM.values(),
         )
     )
 )
@@ -123,7 +169,10 @@ def passes(
         return Pipeline(enabled(tuple(own)), ())
     return Pipeline(
         enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
-        enabled((*_CLEANUP, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())), _JOINING),
+        enabled(
+            (*_CLEANUP, *INTEGER_KERNELS),
+            (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
+        ),
     )
 
 

@@ -75,6 +75,7 @@ def replace(
     involved = [*donors, *(fresh[node] or node for node in built), *dead]
     ledger.record(rule, (id for node in involved for id in node.symbols.working))
 
+    _empty_bodies([*died, *dead], built)
     orphaned = [producer for node in (*died, *dead) for producer in node.producers]
     return [node for node in _unique([*built, *redirected, *orphaned]) if node.is_live]
 
@@ -161,6 +162,16 @@ def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from body.walk()
+
+
+def _empty_bodies(deleted: list[Node], built: list[Node]) -> None:
+    """What a deleted node held is no longer live, unless a fresh node has taken the body over."""
+    bodies = [body for node in _with_bodies(deleted) for body in node.bodies]
+    if bodies:
+        kept = {body for node in _with_bodies(built) for body in node.bodies}
+        for body in bodies:
+            if body not in kept:
+                body._nodes.clear()
 
 
 def _depart(ledger: Ledger, nodes: Iterable[Node], reason: Reason, cause: str) -> None:

@@ -1,0 +1,126 @@
+"""Matrix products: several over one input as one, and transposed operands read in place."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgraph.ir.constants import Constant, Recipe
+from jaxgraph.ir.graph import Graph, Node, Value
+from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.pattern import Const, Op
+from jaxgraph.rewrites.rules import Declined, Outcome, rule
+
+# Query, key and value. With more, a kernel's name would say too little about its time.
+_MOST_IN_ONE = 3
+
+_Waiting = dict[Any, collections.deque[Node]]  # by their attributes, the dots not yet merged
+
+
+@rule(Op("matmul", "x", Const()), exact=False)
+def merge_dots(b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting]) -> Outcome:
+    """x @ A + a, x @ B + b -> slices of x @ concat(A, B) + concat(a, b), for up to three."""
+    if len(x.uses) < 2 or not _can_merge(root, x):
+        return None
+    dots = _group(root, x, memo)
+    if len(dots) < 2:
+        return None
+    b.symbols = _symbols(dots)
+    y = b.matmul(x, b.concat(*(dot.inputs[1] for dot in dots), axis=1), **root.attrs)
+    ends = dots
+    biased = [found for found in map(_bias_add, dots) if found is not None]
+    if len(biased) == len(dots):
+        ends = [add for add, _ in biased]
+        b.symbols = _symbols(ends)
+        vectors = [b.reshape(bias, shape=bias.shape[-1:]) for _, bias in biased]
+        y = b.add(y, b.concat(*vectors, axis=0))
+    # A slice may fuse into the next dot, so it names only the node whose result it is.
+    rows = [(0, dim, 1) for dim in y.shape[:-1]]
+    edges = itertools.accumulate((end.output.shape[-1] for end in ends), initial=0)
+    return {
+        end.output: b.slice(y, ranges=[*rows, (start, stop, 1)], like=end)
+        for end, (start, stop) in zip(ends, itertools.pairwise(edges), strict=True)
+    }
+
+
+def _group(root: Node, x: Value, memo: dict[Value, _Waiting]) -> list[Node]:
+    """`root` and its partners. The users of `x` are read once, however many there are."""
+    if x not in memo:
+        memo[x] = collections.defaultdict(collections.deque)
+        for user in x.users:
+            if _can_merge(user, x):
+                memo[x][frozenset(user.attrs.items())].append(user)
+    waiting = memo[x][frozenset(root.attrs.items())]
+    by_weight = {root.inputs[1].constant: root}  # equal weights are a common subexpression
+    while waiting and len(by_weight) < _MOST_IN_ONE:
+        if _can_merge(dot := waiting.popleft(), x):
+            by_weight.setdefault(dot.inputs[1].constant, dot)
+    if len(by_weight) == 1:
+        waiting.append(root)
+    return list(by_weight.values())
+
+
+def _can_merge(node: Node, x: Value) -> bool:
+    if node.op != "matmul" or not node.is_live or node.inputs[0] is not x or not node.is_used:
+        return False
+    weight = node.inputs[1]
+    if weight.constant is None or weight.rank != 2 or node.attrs.get("transpose_b"):
+        return False
+    user, _ = next(iter(node.output.uses))
+    if user.op == "add" and user.is_used:
+        user, _ = next(iter(user.output.uses))
+    return user.op != "slice"  # as follows one that is merged already
+
+
+def _bias_add(dot: Node) -> tuple[Node, Value] | None:
+    """The dot's only user and its other operand, if that adds a constant to each column."""
+    y = dot.output
+    (add, position), *others = y.uses
+    if others or add.op != "add" or add.output.type != y.type:
+        return None
+    bias = add.inputs[1 - position]
+    is_row = bias.rank > 0 and bias.shape[-1] == bias.type.size == y.shape[-1]
+    return (add, bias) if bias.constant is not None and is_row else None
+
+
+def _symbols(nodes: Sequence[Node]) -> tuple[str, ...]:
+    return tuple(id for node in nodes for id in node.symbols.working)
+
+
+@rule(Op("matmul"), exact=False)
+def transpose_into_dot(b: Builder, root: Node, memo: dict[Graph, set[Constant]]) -> Outcome:
+    """Let a dot read a matrix transposed, if it is a run-time value or a weight kept anyway."""
+    for position, flag in enumerate(("transpose_a", "transpose_b")):
+        operands = list(root.inputs)
+        value = operands[position]
+        if (original := tied_weight(value, memo)) is not None:
+            operands[position] = b.constant(original)
+        elif value.producer is not None and value.producer.op == "transpose":
+            if not _swaps_last_axes(value.producer.attrs["perm"]):
+                continue
+            operands[position] = value.producer.inputs[0]
+        else:
+            continue
+        if min(each.rank for each in operands) < 2:
+            return Declined("the other operand is a vector")
+        return b.matmul(*operands, **{**root.attrs, flag: not root.attrs.get(flag)})
+    return None
+
+
+def tied_weight(value: Value, memo: dict[Graph, set[Constant]]) -> Constant | None:
+    """The weight that `value` is the transpose of, if its graph reads that one too."""
+    recipe = value.constant
+    if not isinstance(recipe, Recipe) or recipe.op != "transpose":
+        return None
+    if value.graph not in memo:
+        memo[value.graph] = {node.attrs["value"] for node in value.graph if node.op == "weight"}
+    (original,) = recipe.operands
+    is_tied = _swaps_last_axes(recipe.attrs["perm"]) and original in memo[value.graph]
+    return original if is_tied else None
+
+
+def _swaps_last_axes(perm: Sequence[int]) -> bool:
+    rank = len(perm)
+    return tuple(perm) == (*range(rank - 2), rank - 1, rank - 2)

@@ -1,0 +1,85 @@
+"""Slices, splits and concatenations that undo each other."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+
+from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.rules import Declined, Outcome, rule
+
+
+def _bounds(indices: range) -> tuple[int, int, int]:
+    if not indices:
+        return 0, 0, 1
+    return indices[0], indices[-1] + 1, indices.step if len(indices) > 1 else 1
+
+
+@rule(Op("slice", Op("slice", "x", name="inner")))
+def merge_slices(b: Builder, root: Node, inner: Node, x: Value) -> Outcome:
+    """slice(slice(x)) -> slice(x)."""
+    pairs = zip(inner.attrs["ranges"], root.attrs["ranges"], strict=True)
+    return b.slice(x, ranges=[_bounds(range(*first)[slice(*then)]) for first, then in pairs])
+
+
+@rule(Op("slice", Op("concat", name="concat")))
+def slice_of_concat(b: Builder, root: Node, concat: Node, memo: dict[Node, list[int]]) -> Outcome:
+    """A slice that lies within one part of a concatenation is a slice of that part."""
+    axis, ranges = concat.attrs["axis"], list(root.attrs["ranges"])
+    start, stop, step = _bounds(range(*ranges[axis]))
+    if start == stop:
+        return None
+    if concat not in memo:
+        memo[concat] = [0, *itertools.accumulate(part.shape[axis] for part in concat.inputs)]
+    offsets = memo[concat]
+    index = bisect.bisect_right(offsets, start) - 1
+    if stop > offsets[index + 1]:
+        return Declined("the slice spans several parts")
+    part = concat.inputs[index]
+    if len(concat.output.uses) == 1:
+        for other in concat.producers:
+            if other is not part.producer:
+                b.discard(other)
+    ranges[axis] = start - offsets[index], stop - offsets[index], step
+    return part if part.type == root.output.type else b.slice(part, ranges=ranges)
+
+
+@rule(Op("concat"))
+def concat_of_split(b: Builder, root: Node) -> Outcome:
+    """concat(*split(x)) -> x."""
+    split = root.inputs[0].producer
+    if split is None or split.op != "split":
+        return None
+    if len(root.inputs) != len(split.outputs) or tuple(root.inputs) != split.outputs:
+        return Declined("these are not all of the split's parts, in order")
+    if root.attrs["axis"] != split.attrs["axis"]:
+        return Declined("the parts are joined along another axis")
+    return split.inputs[0]
+
+
+@rule(Op("split", Op("concat", name="concat")))
+def split_of_concat(b: Builder, root: Node, concat: Node) -> Outcome:
+    """split(concat(*parts)) -> parts."""
+    axis = root.attrs["axis"]
+    if axis != concat.attrs["axis"] or len(root.outputs) != len(concat.inputs):
+        return None
+    if root.attrs["sizes"] != tuple(part.shape[axis] for part in concat.inputs):
+        return Declined("the split does not cut where the parts meet")
+    for part, result in zip(concat.inputs, root.outputs, strict=True):
+        if not result.uses and part.producer is not None:
+            b.discard(part.producer)
+    return concat.inputs
+
+
+@rule(Op("concat"))
+def drop_empty_parts(b: Builder, root: Node) -> Outcome:
+    """Leave out the parts of a concatenation that have no elements, such as an empty cache."""
+    parts = [part for part in root.inputs if part.shape[root.attrs["axis"]]]
+    if len(parts) in (0, len(root.inputs)):
+        return None
+    for part in root.inputs:
+        if not part.shape[root.attrs["axis"]] and part.producer is not None:
+            b.discard(part.producer)
+    return parts[0] if len(parts) == 1 else b.concat(*parts, **root.attrs)
