@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from jaxgraph.ir.constants import Constant, Literal, Recipe
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.registry import result_types
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
@@ -20,16 +24,29 @@ def batch_norm_into_conv(
         return None
     if len(conv.output.uses) > 1:
         return Declined("the convolution's result has another user")
-    if any(value.constant is None for value in (kernel, *bias, scale, shift, mean, variance)):
+    constants = [value.constant for value in (scale, shift, mean, variance, kernel, *bias)]
+    if None in constants:
         return Declined("a weight or statistic is computed at run time")
-
-    def cast(value: Value, dtype: np.dtype) -> Value:
-        return value if value.dtype == dtype else b.cast(value, to=dtype)
-
     wide = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
-    gain = b.div(cast(scale, wide), b.sqrt(b.add(cast(variance, wide), root.attrs["epsilon"])))
-    offset = b.sub(cast(bias[0], wide), cast(mean, wide)) if bias else b.neg(cast(mean, wide))
-    per_filter = b.reshape(gain, shape=(*gain.shape, *(1,) * (kernel.rank - 1)))
-    new_kernel = b.mul(cast(kernel, wide), per_filter)
-    new_bias = b.add(b.mul(offset, gain), cast(shift, wide))
-    return b.conv(x, cast(new_kernel, x.dtype), cast(new_bias, x.dtype), **conv.attrs)
+    widened = [_cast(constant, wide) for constant in constants if constant is not None]
+    folded = _folded(*widened, epsilon=Literal(np.array(root.attrs["epsilon"], wide)))
+    b.symbols = (*conv.symbols.working, *root.symbols.working)
+    return b.conv(x, *(b.constant(_cast(each, x.dtype)) for each in folded), **conv.attrs)
+
+
+def _folded(*constants: Constant, epsilon: Constant) -> tuple[Constant, Constant]:
+    """The kernel and the bias. As nodes, these steps would each cost a rewrite to fold."""
+    scale, shift, mean, variance, kernel, *bias = constants
+    gain = _recipe("div", scale, _recipe("sqrt", _recipe("add", variance, epsilon)))
+    offset = _recipe("sub", *bias, mean) if bias else _recipe("neg", mean)
+    per_filter = _recipe("reshape", gain, shape=(*gain.type.shape, *(1,) * (kernel.type.rank - 1)))
+    return _recipe("mul", kernel, per_filter), _recipe("add", _recipe("mul", offset, gain), shift)
+
+
+def _cast(constant: Constant, dtype: np.dtype) -> Constant:
+    return constant if constant.type.dtype == dtype else _recipe("cast", constant, to=dtype)
+
+
+def _recipe(op: str, *operands: Constant, **attrs: Any) -> Constant:
+    (type,) = result_types(op, attrs, [operand.type for operand in operands])
+    return Recipe(op, attrs, operands, type)

@@ -19,8 +19,9 @@ FOLDING_CAP = 4096
 @rule(Op(None))
 def dead_code(b: Builder, root: Node) -> Outcome:
     """Delete a node whose results nothing uses."""
-    if root.is_used:
-        return None
+    for value in root.outputs:
+        if value.uses:
+            return None
     b.discard(root)
     return {}
 
@@ -32,7 +33,9 @@ def common_subexpression(b: Builder, root: Node, memo: dict[Any, Node]) -> Outco
         return None
     key = _computation(root)
     twin = memo.setdefault(key, root)
-    if twin is not root and twin.is_live and _computation(twin) == key:
+    if twin is root:
+        return None
+    if twin.is_live and _computation(twin) == key and _spelling(twin) == _spelling(root):
         return twin.outputs
     memo[key] = root
     return None
@@ -40,8 +43,13 @@ def common_subexpression(b: Builder, root: Node, memo: dict[Any, Node]) -> Outco
 
 def _computation(node: Node) -> Any:
     # Constants compare by content, so they never need merging, and symbols never pile up on them.
-    operands = tuple(value.constant or value for value in node.inputs)
-    return node.graph, node.op, operands, repr(sorted(node.attrs.items()))
+    operands = [constant.digest if (constant := v.constant) else v for v in node.inputs]
+    return node.graph, node.op, frozenset(node.attrs.items()), *operands
+
+
+def _spelling(node: Node) -> str:
+    """Tells apart the attributes that compare equal, as 0.0 and -0.0 do."""
+    return repr(sorted(node.attrs.items()))
 
 
 @rule(Op(None), exact=False)
@@ -58,10 +66,12 @@ def fold_dequantize(b: Builder, root: Node) -> Outcome:
 
 
 def _folded(b: Builder, root: Node) -> Outcome:
-    operands = [value.constant for value in root.inputs if value.constant is not None]
-    if root.is_constant or len(operands) < len(root.inputs):
-        return None
-    if OPS[root.op].fold is None or OPS[root.op].random:
+    operands = []
+    for value in root.inputs:
+        if (constant := value.constant) is None:
+            return None
+        operands.append(constant)
+    if root.is_constant or OPS[root.op].fold is None or OPS[root.op].random:
         return None
     size = sum(value.type.size for value in root.outputs)
     if size > max(FOLDING_CAP, sum(operand.type.size for operand in operands)):

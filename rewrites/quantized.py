@@ -16,6 +16,7 @@ _DEEPEST_SUM = np.iinfo(np.int32).max // 255**2
 
 _LEFT = Op("dequantize", name="left")
 _RIGHT = Op("dequantize", name="right")
+_MOVED = Op(("reshape", "transpose"), _LEFT, name="move")
 
 
 @rule(Op("matmul", _LEFT, AnyOf(_RIGHT, Op("transpose", _RIGHT, name="turn"))), exact=False)
@@ -62,7 +63,7 @@ def integer_conv(
     return b.transpose(y, perm=(0, y.rank - 1, *range(1, y.rank - 1)))
 
 
-@rule(Op("quantize", AnyOf(_LEFT, Op(("reshape", "transpose"), _LEFT, name="move"))))
+@rule(Op("quantize", AnyOf(_LEFT, _MOVED), "new_scale", "new_zero"))
 def cancel_quantization(b: Builder, root: Node, left: Node, move: Node | None = None) -> Outcome:
     """quantize(dequantize(x)) -> x, for one scale and zero point, also across a reshape."""
     x, scale, zero = left.inputs

@@ -34,11 +34,11 @@ def replace(
     _check(builder, replacements)
     ledger, fresh = builder.graph.ledger, builder.fresh
     discard = [*discard, *builder.discarded]
-    replaced = _unique(old.producer for old in replacements)
+    replaced = dict.fromkeys(_unique(old.producer for old in replacements))
 
     redirected = [user for old, new in replacements.items() for user in _redirect(old, new, fresh)]
     died = _delete_unused([*replaced, *fresh], spare=set(discard))
-    dead = _delete_unused(discard)
+    dead = _delete_unused(discard) if discard else []
     built = [node for node in fresh if node.is_live]
 
     rebuilt = {like for node, like in fresh.items() if like is not None and node.is_live}
@@ -75,7 +75,8 @@ def replace(
     involved = [*donors, *(fresh[node] or node for node in built), *dead]
     ledger.record(rule, (id for node in involved for id in node.symbols.working))
 
-    _empty_bodies([*died, *dead], built)
+    if owners := [node for node in (*died, *dead) if node.bodies]:
+        _empty_bodies(owners, built)
     orphaned = [producer for node in (*died, *dead) for producer in node.producers]
     return [node for node in _unique([*built, *redirected, *orphaned]) if node.is_live]
 
@@ -166,12 +167,10 @@ def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
 
 def _empty_bodies(deleted: list[Node], built: list[Node]) -> None:
     """What a deleted node held is no longer live, unless a fresh node has taken the body over."""
-    bodies = [body for node in _with_bodies(deleted) for body in node.bodies]
-    if bodies:
-        kept = {body for node in _with_bodies(built) for body in node.bodies}
-        for body in bodies:
-            if body not in kept:
-                body._nodes.clear()
+    kept = {body for node in _with_bodies(built) for body in node.bodies}
+    for body in [body for node in _with_bodies(deleted) for body in node.bodies]:
+        if body not in kept:
+            body._nodes.clear()
 
 
 def _depart(ledger: Ledger, nodes: Iterable[Node], reason: Reason, cause: str) -> None:

@@ -1,0 +1,56 @@
+"""What the algebraic rules make of real models, and that their source maps stay tight."""
+
+import collections
+
+import pytest
+
+import jaxgraph
+from benchmarks import zoo
+from jaxgraph.rewrites import pipeline
+from tests.graphs import imported
+from tests.provenance.audit import faults
+
+pytestmark = pytest.mark.models
+
+TARGETS = ["cpu", pytest.param("h100", marks=pytest.mark.gpu_compiler)]
+
+
+def rewritten(name, passes):
+    graph = imported(zoo.path(name), zoo.inputs(name, tokens=32))
+    pipeline.optimize(graph, passes)
+    return graph
+
+
+def counts(graph):
+    return collections.Counter(node.op for node in graph)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("minilm", 6), ("bert", 12), ("bert-dynamo", 12)])
+def test_query_key_and_value_are_one_dot(name, layers):
+    applications = rewritten(name, pipeline.passes("cpu")).ledger.applications
+    assert sum(each.rule == "merge_dots" for each in applications) == layers
+
+
+def test_a_tied_embedding_is_stored_once():
+    graph = rewritten("distilgpt2-dynamo", pipeline.passes("cpu"))
+    weights = {node.attrs["value"] for node in graph if node.op == "weight"}
+    assert sum(50257 in weight.type.shape for weight in weights) == 1
+
+
+def test_every_product_of_a_quantized_resnet_is_an_integer_one():
+    found = counts(rewritten("resnet50-qdq", pipeline.passes("cpu")))
+    assert (found["integer_matmul"], found["conv"], found["matmul"]) == (54, 0, 0)
+
+
+def test_the_portable_graph_keeps_its_quantization():
+    found = counts(rewritten("resnet50-qdq", pipeline.passes("cpu").portable))
+    assert (found["quantize"], found["dequantize"], found["conv"]) == (74, 182, 53)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "name", ["minilm", "minilm-quantized", "distilgpt2-dynamo", "resnet50-qdq"]
+)
+def test_symbols_stay_tight(name, target):
+    program = jaxgraph.load(zoo.path(name)).compile(zoo.inputs(name), target=target)
+    assert faults(program) == []

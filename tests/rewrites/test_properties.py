@@ -1,0 +1,73 @@
+"""Any rules, in any order, leave a random model's results as they were.
+
+For a long search with new examples, set JAXGRAPH_EXAMPLES to their number.
+"""
+
+import os
+import random
+
+import numpy as np
+import onnx.printer
+from hypothesis import HealthCheck, given, note, settings
+from hypothesis import strategies as st
+
+from jaxgraph import ir
+from jaxgraph.converters.files import read_model
+from jaxgraph.converters.staging import Frontier, import_stage, types_of
+from jaxgraph.converters.support import Dialect
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.driver import run_pass
+from tests.graphs import execute, fired
+from tests.rewrites.random_graphs import FEED, random_model
+from tests.support import oracle
+
+EXAMPLES = int(os.environ.get("JAXGRAPH_EXAMPLES", 0))
+
+# A seed for the model, because Hypothesis's own draws favour each choice's first option.
+models = st.integers(0, 2**32).map(random.Random).map(random_model)
+all_but_some = st.builds(
+    lambda order, skipped: order[skipped:],
+    st.permutations(pipeline.BUILT_IN),
+    st.integers(0, len(pipeline.BUILT_IN)) | st.integers(0, 5),
+)
+schedules = st.lists(all_but_some, min_size=1, max_size=3) | st.sampled_from(
+    [list(pipeline.passes(platform)) for platform in ("cpu", "gpu")]
+)
+
+
+def rewritten(model, ids, schedule):
+    stage = import_stage(Frontier.of(read_model(model).graph), types_of(FEED), {}, Dialect({}))
+    assert sorted(stage.graph.ledger.origins) == sorted(ids)
+    for rules in schedule:
+        run_pass(stage.graph, rules)  # raises unless it converges
+        ir.verify(stage.graph)  # which also looks for each of the origins
+    return stage
+
+
+@settings(
+    max_examples=EXAMPLES or 60,
+    derandomize=not EXAMPLES,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(models, schedules)
+def test_rules_keep_the_results(generated, schedule):
+    model, ids = generated
+    note(onnx.printer.to_text(model))
+    stage = rewritten(model, ids, schedule)
+    outputs = execute(stage.graph, FEED)
+    for name, expected in oracle(model, FEED).items():
+        # A small result may be the difference of terms of about one.
+        tolerance = 1e-4 * np.abs(expected).max(initial=1)
+        actual = outputs[stage.results[name]]
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, strict=True)
+
+
+def test_the_random_models_give_every_algebraic_rule_work():
+    seen = set()
+    for seed in range(200):
+        stage = rewritten(*random_model(random.Random(seed)), pipeline.passes("cpu"))
+        seen.update(fired(stage.graph))
+    wanted = {rule.name for rule in (*pipeline._ALGEBRA, *pipeline.INTEGER_KERNELS)}
+    assert wanted - seen == set()

@@ -1,0 +1,108 @@
+"""Quantize-dequantize pairs become integer kernels for a target, and stay in the portable graph."""
+
+import numpy as np
+import pytest
+
+from jaxgraph.rewrites import pipeline
+from tests.graphs import declined, fired, imported, work
+from tests.rewrites import cases
+from tests.support import floats, ints, ops, parse
+
+
+def steps(*shape, dtype=np.int8):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, True)
+
+
+INPUTS = {
+    "x": steps(2, 4, 4, 4, dtype=np.uint8),
+    "rows": steps(3, 4, dtype=np.uint8),
+    "long": steps(1, 40_000, dtype=np.uint8),
+    "real": floats(3, 4),
+}
+CONSTANTS = {
+    "scale": np.float32(0.02),
+    "other": np.float32(0.03),
+    "zero": np.uint8(100),
+    "scales": np.float32([0.01, 0.02, 0.03, 0.04]),
+    "zeros": np.int8([0, -3, 5, 100]),
+    "matrix": steps(4, 4),
+    "wide": steps(4, 4).astype(np.int32) * 300,
+    "tall": steps(40_000, 1),
+    "kernel": steps(4, 2, 3, 3),
+    "square": steps(4, 4, 1, 1),
+    "thin": steps(4, 1, 3, 3),
+    "bias": floats(4),
+    "flat": ints(-1),
+}
+
+
+def dequantized(x, w, axis):
+    parameters = "other" if axis is None else "scales, zeros"
+    return (
+        f"a = DequantizeLinear({x}, scale, zero) "
+        f"w = DequantizeLinear<axis = {axis or 0}>({w}, {parameters}) "
+    )
+
+
+def run(nodes, outputs="y"):
+    return cases.run(nodes, INPUTS, CONSTANTS, outputs)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        dequantized("x", "matrix", None) + "y = MatMul(a, w)",
+        dequantized("x", "matrix", 1) + "y = MatMul(a, w)",
+        dequantized("rows", "matrix", 0) + "y = Gemm<transB = 1>(a, w, bias)",
+        dequantized("x", "square", None) + "y = Conv(a, w)",
+        dequantized("x", "kernel", 0) + "y = Conv<group = 2, pads = [1, 0, 2, 1]>(a, w, bias)",
+    ],
+)
+def test_a_product_runs_on_integers(nodes):
+    found = ops(run(nodes))
+    assert "integer_matmul" in found and {"matmul", "conv", "dequantize"}.isdisjoint(found)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        (dequantized("x", "matrix", 0) + "y = MatMul(a, w)", "summed axis"),
+        (dequantized("rows", "matrix", 1) + "y = Gemm<transB = 1>(a, w)", "summed axis"),
+        (dequantized("x", "square", 1) + "y = Conv(a, w)", "summed axis"),
+        (dequantized("x", "wide", None) + "y = MatMul(a, w)", "8-bit"),
+        (dequantized("long", "tall", None) + "y = MatMul(a, w)", "overflow"),
+        (dequantized("x", "thin", 0) + "y = Conv<group = 4>(a, w)", "depthwise"),
+    ],
+)
+def test_products_that_stay_in_floats_get_a_folded_weight(nodes, reason):
+    program = run(nodes)
+    assert "integer_matmul" not in ops(program) and ops(program).count("dequantize") == 1
+    assert reason in " ".join(declined(program.graph).values())
+
+
+def test_the_portable_graph_keeps_a_weight_quantized():
+    text = "g (float[3,4] real) => (y) { w = DequantizeLinear(matrix, scale) y = MatMul(real, w) }"
+    model = parse(text, matrix=CONSTANTS["matrix"], scale=CONSTANTS["scale"])
+    graph, passes = imported(model, {"real": INPUTS["real"]}), pipeline.passes("cpu")
+    pipeline.optimize(graph, passes.portable)
+    assert [op for op, _ in work(graph)] == ["dequantize", "matmul"]
+    pipeline.optimize(graph, passes.for_target)
+    assert [op for op, _ in work(graph)] == ["matmul"]
+
+
+def test_a_round_trip_through_floats_cancels():
+    nodes = "a = DequantizeLinear(x, scale, zero) r = Reshape(a, flat) "
+    assert ops(run(nodes + "y = QuantizeLinear(r, scale, zero)")) == ["reshape"]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = DequantizeLinear(x, scale, zero) y = QuantizeLinear(a, other, zero)",
+        "a = DequantizeLinear(x, scale, zero) y = QuantizeLinear(a, scale)",
+        "a = QuantizeLinear(real, scale, zero) y = DequantizeLinear(a, scale, zero)",
+    ],
+)
+def test_round_trips_that_lose_something_stay(nodes):
+    assert "cancel_quantization" not in fired(run(nodes).graph)
