@@ -39,7 +39,7 @@ def scale_after_product(
         return Declined("the factor is neither a scalar nor one for each channel")
     x, weight, *bias = product.inputs
     vector = b.reshape(factor, shape=(factor.type.size,))
-    is_filter_first = product.op == "conv" and not product.attrs["channels_last"]
+    is_filter_first = _channel_axis(product) != -1 or product.attrs.get("outputs_first")
     trailing = (1,) * (weight.rank - 1) if is_filter_first else ()
     weight = b.emit(root.op, weight, b.reshape(factor, shape=(*vector.shape, *trailing)))
     bias = [b.emit(root.op, each, vector) for each in bias]
