@@ -66,7 +66,7 @@ def _can_merge(node: Node, x: Value) -> bool:
     if node.op != "matmul" or not node.is_live or node.inputs[0] is not x or not node.is_used:
         return False
     weight = node.inputs[1]
-    if weight.constant is None or weight.rank != 2 or node.attrs.get("transpose_b"):
+    if weight.constant is None or weight.rank != 2:
         return False
     user, _ = next(iter(node.output.uses))
     if user.op == "add" and user.is_used:
@@ -91,22 +91,24 @@ def _symbols(nodes: Sequence[Node]) -> tuple[str, ...]:
 
 @rule(Op("matmul"), exact=False)
 def transpose_into_dot(b: Builder, root: Node, memo: dict[Graph, set[Constant]]) -> Outcome:
-    """Let a dot read a matrix transposed, if it is a run-time value or a weight kept anyway."""
-    for position, flag in enumerate(("transpose_a", "transpose_b")):
-        operands = list(root.inputs)
-        value = operands[position]
-        if (original := tied_weight(value, memo)) is not None:
-            operands[position] = b.constant(original)
-        elif value.producer is not None and value.producer.op == "transpose":
-            if not _swaps_last_axes(value.producer.attrs["perm"]):
-                continue
-            operands[position] = value.producer.inputs[0]
-        else:
-            continue
-        if min(each.rank for each in operands) < 2:
-            return Declined("the other operand is a vector")
-        return b.matmul(*operands, **{**root.attrs, flag: not root.attrs.get(flag)})
-    return None
+    """x @ transpose(y) -> einsum(x, y), where y is a run-time value or a weight kept anyway."""
+    left, right = (_before_transpose(b, value, memo) for value in root.inputs)
+    if left is None and right is None:
+        return None
+    x, y = root.inputs
+    if min(x.rank, y.rank) < 2:
+        return Declined("the other operand is a vector")
+    equation = f"...{'km' if left else 'mk'},...{'nk' if right else 'kn'}->...mn"
+    return b.einsum(left or x, right or y, equation=equation, **root.attrs)
+
+
+def _before_transpose(b: Builder, value: Value, memo: dict[Graph, set[Constant]]) -> Value | None:
+    if (original := tied_weight(value, memo)) is not None:
+        return b.constant(original)
+    node = value.producer
+    if node is None or node.op != "transpose" or not _swaps_last_axes(node.attrs["perm"]):
+        return None
+    return node.inputs[0]
 
 
 def tied_weight(value: Value, memo: dict[Graph, set[Constant]]) -> Constant | None:

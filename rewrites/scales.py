@@ -89,8 +89,8 @@ def _obstacle(product: Node, scaling: Node, factor: Value, memo: _Memo) -> str |
     _, weight, *bias = product.inputs
     if any(value.constant is None for value in (weight, *bias)):
         return "a weight is computed at run time"
-    if weight.rank < 2 or product.attrs.get("transpose_b"):
-        return "the weight's last axis is not that of the result"
+    if weight.rank < 2:
+        return "the weight is a vector"
     if weight.dtype not in (np.float32, np.float64) or factor.dtype != weight.dtype:
         return f"{weight.dtype} may not hold the scaled weight"
     if len(weight.uses) > 1 or tied_weight(weight, memo) is not None:

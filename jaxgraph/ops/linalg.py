@@ -11,12 +11,8 @@ from jaxgraph.ops.registry import Array, op
 
 
 @op()
-def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
-    """A transposed operand has its last two axes swapped, and then neither is a vector."""
+def matmul(a: Array, b: Array) -> Array:
     require_one_type(a, b)
-    if transpose_a or transpose_b:
-        left, right = "km" if transpose_a else "mk", "nk" if transpose_b else "kn"
-        return jnp.einsum(f"...{left},...{right}->...mn", a, b)
     return jnp.matmul(a, b)
 
 

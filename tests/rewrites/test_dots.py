@@ -10,6 +10,7 @@ from tests.support import floats, ops
 INPUTS = {
     "x": floats(2, 4, 4),
     "z": floats(2, 4, 4, seed=1),
+    "one": floats(1, 3, 4),
     "vector": floats(4),
     "ids": np.array([3, 0]),
     "half": floats(4, 4, dtype=np.float16),
@@ -72,16 +73,17 @@ def test_dots_that_do_not_merge(other):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "flags"),
+    ("nodes", "equation"),
     [
-        (f"t = {SWAP}(x) y = MatMul(t, z)", ["transpose_a"]),
-        (f"t = {SWAP}(z) y = MatMul(w0, t)", ["transpose_b"]),
-        (f"t = {SWAP}(x) y = MatMul(t, t)", ["transpose_a", "transpose_b"]),
+        (f"t = {SWAP}(x) y = MatMul(t, z)", "...km,...kn->...mn"),
+        (f"t = {SWAP}(z) y = MatMul(w0, t)", "...mk,...nk->...mn"),
+        (f"t = {SWAP}(x) y = MatMul(t, t)", "...km,...nk->...mn"),
+        (f"t = {SWAP}(one) y = MatMul(x, t)", "...mk,...nk->...mn"),
     ],
 )
-def test_a_dot_reads_a_transpose_in_place(nodes, flags):
+def test_a_dot_reads_a_transpose_in_place(nodes, equation):
     (node,) = (node for node in run(nodes).graph if not node.is_constant)
-    assert [name for name, value in node.attrs.items() if value is True] == flags
+    assert node.attrs == {"equation": equation}
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,7 @@ def test_a_scale_moves_into_the_weight(nodes, left):
         ("d = MatMul(x, w0) a = Add(d, c0) y = Mul(a, k)", "y, a", "another user"),
         ("d = MatMul(x, w0) y = Mul(d, column)", "y", "each channel"),
         ("d = MatMul(x, column) y = Mul(d, c0)", "y", "each channel"),
-        ("d = MatMul(x, c1) y = Mul(d, c0)", "y", "last axis"),
+        ("d = MatMul(x, c1) y = Mul(d, c0)", "y", "a vector"),
         ("d = MatMul(x, w0) y = Mul(d, infinite)", "y", "out of range"),
         ("d = MatMul(x, w0) y = Div(d, c0)", "y", "a zero"),
         ("d = MatMul(x, w0) y = Div(k, d)", "y", ""),

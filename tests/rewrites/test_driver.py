@@ -33,7 +33,7 @@ FEED = {"x": floats(1, 2, 3, 3)}
 DIVISION = parse(
     "g (float[3] x) => (y) { [zero] a = Add(x, nought) [div] y = Div(a, c) }",
     nought=np.float32(0),
-    c=np.float32(4),
+    c=np.float32(5),
 )
 
 
