@@ -58,11 +58,13 @@ class _Pass:
         return len(self._applications) > start
 
     def _visit(self, node: Node) -> list[Node]:
-        if node.is_constant and node.outputs[0].uses:  # it is no op, and there is nothing to do
+        if node.is_constant and node.outputs[0].uses:  # no rule has work at a constant in use
+            return []
+        if not (candidates := self._index.candidates(node)):
             return []
         builder, start = Builder(node.graph), Match({"root": node}, ())
         bare = (Match(start.bindings, (node,)),)
-        for rule, pattern in self._index.candidates(node):
+        for rule, pattern in candidates:
             # Most visits try only rules for any op, and those need no matching.
             is_bare = type(pattern) is Op and not pattern.operands and pattern.name is None
             for match in bare if is_bare else pattern.match_node(node, start):

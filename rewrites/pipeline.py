@@ -170,7 +170,7 @@ def passes(
     return Pipeline(
         enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
         enabled(
-            (*_CLEANUP, *INTEGER_KERNELS),
+            INTEGER_KERNELS,
             (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
         ),
     )
