@@ -128,11 +128,11 @@ BUILT_IN: Pass = tuple(
             _CLEANUP,
             _RECOGNITION,
             _ALGEBRA,
-            _JOINING,
             INTEGER_KERNELS,
             _FOR_ANY_TARGET,
             _LAYOUT,
             *_FOR_PLATFORM.values(),
+            _JOINING,
         )
     )
 )
@@ -172,6 +172,7 @@ def passes(
         enabled(
             INTEGER_KERNELS,
             (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
+            _JOINING,
         ),
     )
 
