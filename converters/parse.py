@@ -20,11 +20,13 @@ from jaxgraph.converters.lineage import LEDGER_KEY, read_ledger, read_lineage
 from jaxgraph.converters.source import SourceGraph, SourceModel, SourceNode
 from jaxgraph.converters.tensors import TensorReader, as_constant, declared_type
 from jaxgraph.errors import Error
+from jaxgraph.ir.collector import collector_paused
 from jaxgraph.ir.ledger import Ledger
 
 _DEEPEST_NESTING = 64
 
 
+@collector_paused()
 def parse_model(
     proto: onnx.ModelProto,
     reader: TensorReader,

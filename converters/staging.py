@@ -20,6 +20,7 @@ from jaxgraph.converters.context import ON_HOST, Item, NeedsHost, NeedsValue, Qu
 from jaxgraph.converters.importer import Importer, is_on_host
 from jaxgraph.converters.source import SourceGraph, SourceNode
 from jaxgraph.converters.support import Dialect
+from jaxgraph.ir.collector import collector_paused
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.ir.ledger import Reason
@@ -131,6 +132,7 @@ class ImportedStage:
     rest: Frontier | None
 
 
+@collector_paused()
 def import_stage(
     frontier: Frontier, types: Mapping[str, DataType], answers: Answers, dialect: Dialect
 ) -> ImportedStage:

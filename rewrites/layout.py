@@ -112,7 +112,7 @@ def _twin(value: Value, rank: int) -> Value | None:
         return value.producer.inputs[0]
     # At rank 3 the two transposes are one, so an op would turn back and forth for ever.
     perm = _to_last(rank)
-    users = (user for user, _ in value.uses if user.op == "transpose" and rank > 3)
+    users = (user for user, _ in reversed(value.uses) if user.op == "transpose" and rank > 3)
     return next((user.output for user in users if user.attrs["perm"] == perm), None)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.collector import collector_paused
 from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites import (
     algebra,
@@ -177,6 +178,7 @@ def passes(
     )
 
 
+@collector_paused()  # also between the passes
 def optimize(graph: Graph, pipeline: Iterable[Pass], stop_after: int | None = None) -> None:
     for rules in pipeline:
         run_pass(graph, rules, stop_after)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,24 @@ Permutation = tuple[int, ...]
 _ABBREVIATIONS = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
-# By name, because NumPy's type hierarchy does not know bfloat16, float8 or int4.
+# By name, because NumPy's type hierarchy does not know bfloat16, float8 or int4. NumPy
+# takes microseconds to spell a name, hence the caches.
+@functools.cache
 def is_float(dtype: np.dtype) -> bool:
     return "float" in dtype.name
 
 
+@functools.cache
 def is_integer(dtype: np.dtype) -> bool:
     return "int" in dtype.name
+
+
+@functools.cache
+def _abbreviated(dtype: np.dtype) -> str:
+    name = dtype.name
+    for long, short in _ABBREVIATIONS.items():
+        name = name.replace(long, short)
+    return name
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
@@ -58,10 +70,7 @@ class TensorType:
         return is_integer(self.dtype)
 
     def __repr__(self) -> str:
-        name = self.dtype.name
-        for long, short in _ABBREVIATIONS.items():
-            name = name.replace(long, short)
-        return f"{name}[{','.join(map(str, self.shape))}]"
+        return f"{_abbreviated(self.dtype)}[{','.join(map(str, self.shape))}]"
 
 
 def compose(first: Sequence[int], second: Sequence[int]) -> Permutation:
