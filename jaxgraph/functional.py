@@ -29,6 +29,7 @@ from jaxgraph.ir.constants import Initializer
 from jaxgraph.ops.folding import trace
 from jaxgraph.ops.registry import is_random, onnx_semantics
 from jaxgraph.options import Options
+from jaxgraph.rewrites.gpu_attention import attention_to_cudnn
 from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.lowering import Lowering
 from jaxgraph.stages import gather
@@ -88,8 +89,8 @@ class PureFunction:
         return {name: gather(stage.results[name], outputs) for name in self._graph.outputs}
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        precision = self._options.precision
-        return jax.default_matmul_precision(precision) if precision else contextlib.nullcontext()
+        is_highest = self._options.precision == "highest"
+        return jax.default_matmul_precision("highest") if is_highest else contextlib.nullcontext()
 
     def _check(self, params: Mapping[str, Any]) -> None:
         if not isinstance(params, Mapping):
@@ -108,7 +109,8 @@ class PureFunction:
     def _optimized(self, types: Mapping[str, DataType]) -> ImportedStage:
         stage = self._import(types)
         _require_one_stage(stage)
-        optimize(stage.graph, self._options.passes)
+        # cuDNN's call has no forward derivative, and neither runs nor exports without that GPU.
+        optimize(stage.graph, self._options.passes.without(attention_to_cudnn))
         return stage
 
 

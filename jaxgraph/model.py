@@ -12,7 +12,7 @@ from jaxgraph.atomic import PathLike
 from jaxgraph.cache import Cache
 from jaxgraph.converters.files import Source, read_model
 from jaxgraph.converters.importer import NodeError
-from jaxgraph.converters.source import SourceModel
+from jaxgraph.converters.source import SourceModel, walk
 from jaxgraph.converters.staging import DataType, types_of
 from jaxgraph.converters.support import Dialect
 from jaxgraph.errors import Error, did_you_mean
@@ -20,6 +20,7 @@ from jaxgraph.functional import PureFunction
 from jaxgraph.inputs import Interface
 from jaxgraph.options import Options
 from jaxgraph.program import Program
+from jaxgraph.rewrites.precision import require_matches
 from jaxgraph.rewrites.rules import Rule
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.weights import WeightStore
@@ -72,6 +73,7 @@ class Model:
         dims: Mapping[str, int] | None = None,
         target: str | None = None,
         precision: str | None = None,
+        keep_float32: Iterable[str] = (),
         optimize: bool = True,
         disable: Iterable[str] = (),
         rules: Iterable[Rule] = (),
@@ -87,7 +89,9 @@ class Model:
             inputs: an example array or a shape, by name, for inputs that the model leaves open.
             dims: sizes for the model's named dimensions.
             target: "cpu" or "gpu", by default JAX's; or "h100" or "a100" to compile only.
-            precision: "highest" keeps a GPU from using TF32 for float32.
+            precision: "highest" keeps a GPU from using TF32 for float32. "bfloat16" and "float16"
+                give dots, convolutions and attention operands of that type.
+            keep_float32: ids or globs of the nodes that a half precision leaves alone.
             optimize: whether to run the built-in rules.
             disable: names of rules to skip.
             rules: rules of your own.
@@ -100,6 +104,7 @@ class Model:
         options = Options.of(
             target=target,
             precision=precision,
+            keep_float32=keep_float32,
             optimize=optimize,
             disable=disable,
             rules=rules,
@@ -135,6 +140,7 @@ class Model:
         """
         options = self._checked(compile_options)
         self._require_support()
+        self._require_nodes(options.keep_float32)
         function = PureFunction(self._source.graph, self._dialect, options)
         return function, function.params()
 
@@ -149,8 +155,14 @@ class Model:
             self._dialect.require_support(self._source.graph.nodes)
             self._is_supported = True
 
+    def _require_nodes(self, patterns: tuple[str, ...]) -> None:
+        if patterns:
+            nodes = [*walk(self._source.graph.nodes), *self._source.calls.values()]
+            require_matches(patterns, (node.id for node in nodes))
+
     def _program(self, types: dict[str, DataType], options: Options) -> Program:
         def make() -> Program:
+            self._require_nodes(options.keep_float32)
             stages = Stages(self._dialect, options, self._weights, self._entropy(options.seed))
             conflicts = self._interface.conflicts(types)
             try:

@@ -6,11 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jaxgraph.atomic import PathLike, make_folder
-from jaxgraph.errors import Error
+from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.precision import HALF_TYPES, Policy
 from jaxgraph.rewrites.rules import Rule
 from jaxgraph.runtime import targets
 from jaxgraph.runtime.executable import Dump
+
+_PRECISIONS = ("highest", *HALF_TYPES)
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Options:
     target: targets.Target
     passes: pipeline.Pipeline
     precision: str | None
+    keep_float32: tuple[str, ...]
     symbols: bool
     strict: bool
     seed: int | None
@@ -29,6 +33,7 @@ class Options:
         *,
         target: str | None,
         precision: str | None,
+        keep_float32: Iterable[str],
         optimize: bool,
         disable: Iterable[str],
         rules: Iterable[Rule],
@@ -38,15 +43,33 @@ class Options:
         dump_to: PathLike | None,
         dump_passes: bool,
     ) -> Options:
-        if precision not in (None, "highest"):
-            raise Error(f'the precision {precision!r} is not supported: use None or "highest"')
+        if not (precision is None or (isinstance(precision, str) and precision in _PRECISIONS)):
+            choices, near = (
+                ", ".join(map(repr, _PRECISIONS)),
+                did_you_mean(str(precision), _PRECISIONS),
+            )
+            raise Error(f"the precision {precision!r} is not one of {choices}.{near}")
+        keep = _patterns(keep_float32)
         if not isinstance(seed, int | None):
             raise Error(f"the seed must be an integer, not {seed!r}")
         resolved = targets.resolve(target)
         disable = [disable] if isinstance(disable, str) else list(disable)
         rules = list(rules) if isinstance(rules, Iterable) else [rules]
-        passes = pipeline.passes(resolved.platform, optimize, disable, rules)
+        half = None
+        if precision in HALF_TYPES:
+            half = Policy(HALF_TYPES[precision], half_results=resolved.platform == "gpu", keep=keep)
+        gpu = resolved if resolved.platform == "gpu" else None
+        passes = pipeline.passes(resolved.platform, optimize, disable, rules, half, gpu)
         if dump_passes and dump_to is None:
             raise Error("dump_passes needs a folder to write to: give dump_to")
         dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)
-        return cls(resolved, passes, precision, symbols, strict, seed, dump)
+        return cls(resolved, passes, precision, keep, symbols, strict, seed, dump)
+
+
+def _patterns(given: Iterable[str]) -> tuple[str, ...]:
+    patterns = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise Error(f"keep_float32 takes node ids or globs, not {given!r}")
+    return patterns

@@ -49,6 +49,16 @@ def channels_last(b: Builder, root: Node) -> Outcome:
     return b.transpose(y, perm=_to_first(x.rank))
 
 
+@rule(Op("conv"), exact=False)
+def kernel_outputs_first(b: Builder, root: Node) -> Outcome:
+    """Store a channels-last kernel as O...I, or XLA transposes it for cuDNN on every run."""
+    if not root.attrs["channels_last"] or root.attrs.get("outputs_first"):
+        return None
+    x, kernel, *bias = root.inputs
+    kernel = b.transpose(kernel, perm=(x.rank - 1, *range(x.rank - 1)))
+    return b.conv(x, kernel, *bias, like=root, **root.attrs, outputs_first=True)
+
+
 @rule(Op(_ELEMENTWISE))
 def sink_transpose(b: Builder, root: Node) -> Outcome:
     """op(to_first(x), ...) -> to_first(op(x, ...)) for an elementwise op."""

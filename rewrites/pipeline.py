@@ -17,12 +17,15 @@ from jaxgraph.rewrites import (
     cleanup,
     dots,
     gelu,
+    gpu_attention,
+    gpu_masks,
     group_norm,
     layer_norm,
     layout,
     loops,
     no_ops,
     padding,
+    precision,
     quantized,
     rms_norm,
     rotary,
@@ -120,8 +123,11 @@ _LAYOUT: Pass = (layout.channels_last, layout.sink_transpose, layout.sink_transp
 _FOR_PLATFORM: dict[str, Pass] = {
     # cuDNN fuses a convolution's bias, residual and activation, which as a dot cost more kernels.
     "cpu": (pointwise_conv_as_dot,),
-    "gpu": (),
+    "gpu": (layout.kernel_outputs_first,),
 }
+
+# These follow half precision, and make ready for cuDNN's attention.
+_GPU_MASKS: Pass = (gpu_masks.one_row_mask, gpu_masks.zero_attention_operands)
 
 BUILT_IN: Pass = tuple(
     dict.fromkeys(
@@ -133,6 +139,9 @@ BUILT_IN: Pass = tuple(
             _FOR_ANY_TARGET,
             _LAYOUT,
             *_FOR_PLATFORM.values(),
+            precision.RULES,
+            _GPU_MASKS,
+            [gpu_attention.attention_to_cudnn],
             _JOINING,
         )
     )
@@ -149,9 +158,17 @@ class Pipeline:
     def __iter__(self) -> Iterator[Pass]:
         return iter((*self.portable, *self.for_target))
 
+    def without(self, rule: Rule) -> list[Pass]:
+        return [tuple(each for each in rules if each.name != rule.name) for rules in self]
+
 
 def passes(
-    platform: str, built_in: bool = True, disable: Collection[str] = (), own: Sequence[Rule] = ()
+    platform: str,
+    built_in: bool = True,
+    disable: Collection[str] = (),
+    own: Sequence[Rule] = (),
+    half: precision.Policy | None = None,
+    gpu: gpu_attention.Gpu | None = None,
 ) -> Pipeline:
     """The user's `own` rules join the first pass, ahead of ours."""
     for rule in own:
@@ -166,13 +183,19 @@ def passes(
         kept = (tuple(rule for rule in rules if rule.name not in disable) for rules in chosen)
         return tuple(filter(None, kept))
 
+    # Half precision is no optimization, so it is there without the built-in rules too.
+    to_half = precision.rules_for(half) if half else ()
     if not built_in:
-        return Pipeline(enabled(tuple(own)), ())
+        return Pipeline(enabled(tuple(own)), enabled(to_half))
+    library_calls = (gpu_attention.rule_for(gpu),) if gpu else ()
     return Pipeline(
         enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
         enabled(
             INTEGER_KERNELS,
             (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
+            to_half,
+            (*_CLEANUP, *_GPU_MASKS) if platform == "gpu" else _CLEANUP if half else (),
+            library_calls,
             _JOINING,
         ),
     )

@@ -42,7 +42,14 @@ class Settings:
     target: Annotated[
         str | None, _compiling(help="cpu or gpu; or h100 or a100, which only compile.")
     ] = None
-    precision: Annotated[str | None, _compiling(help="highest turns a GPU's TF32 off.")] = None
+    precision: Annotated[
+        str | None,
+        _compiling(help="bfloat16 or float16; or highest, which turns a GPU's TF32 off."),
+    ] = None
+    keep_float32: Annotated[
+        list[str] | None,
+        _compiling(metavar="NODE", help="An id or a glob that half precision leaves alone."),
+    ] = None
     optimize: Annotated[bool, _compiling(help="Run the rewrites. Default: yes.")] = True
     disable: Annotated[list[str] | None, _compiling(metavar="RULE", help="Skip a rule.")] = None
     strict: Annotated[bool, _compiling("--strict", help="Refuse the onnx.reference fall-back.")] = (
@@ -54,7 +61,8 @@ class Settings:
     @property
     def options(self) -> dict[str, Any]:
         names = ("target", "precision", "optimize", "strict", "seed", "dump_to", "dump_passes")
-        return {name: getattr(self, name) for name in names} | {"disable": self.disable or ()}
+        lists = {"disable": self.disable or (), "keep_float32": self.keep_float32 or ()}
+        return {name: getattr(self, name) for name in names} | lists
 
     @property
     def dims(self) -> dict[str, int]:

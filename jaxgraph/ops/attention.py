@@ -21,6 +21,7 @@ def attention(
     scale: float,
     softcap: float = 0.0,
     zero_masked_rows: bool = False,
+    float32_result: bool = False,
 ) -> Array:
     """softmax(cap(q kᵀ * scale) + bias) v, with the scores in at least float32.
 
@@ -45,7 +46,9 @@ def attention(
             bias = jnp.where(masked, 0, bias)  # a NaN here would reach the gradient
         scores += jnp.broadcast_to(bias.astype(wide), scores.shape)
     weights = softmax(scores, axes=(3,)).astype(v.dtype).reshape(*rows, keys)
-    y = jnp.einsum("bgqk,bgkd->bgqd", weights, v).reshape(batch, heads, queries, v.shape[3])
+    result = wide if float32_result else None
+    y = jnp.einsum("bgqk,bgkd->bgqd", weights, v, preferred_element_type=result)
+    y = y.reshape(batch, heads, queries, v.shape[3])
     return y if masked is None else jnp.where(masked, 0, y)
 
 

@@ -1,6 +1,7 @@
 """Convolution over any number of spatial axes.
 
 Data is NC... and kernels are OI..., as in ONNX. With `channels_last` they are N...C and ...IO.
+With `outputs_first` as well, kernels are O...I, which is what cuDNN reads.
 `pads` has one (before, after) for each spatial axis.
 """
 
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from jaxgraph.ops.registry import Array, op
@@ -38,10 +40,16 @@ def conv(
     dilations: Ints,
     groups: int,
     channels_last: bool,
+    outputs_first: bool = False,
+    float32_result: bool = False,
 ) -> Array:
+    if float32_result:  # JAX cannot transpose a convolution whose result is wider than its operands
+        x, kernel = x.astype(np.float32), kernel.astype(np.float32)
     rank = x.ndim
     data = (0, rank - 1, *range(1, rank - 1)) if channels_last else tuple(range(rank))
-    weights = (rank - 1, rank - 2, *range(rank - 2)) if channels_last else data
+    weights = (
+        (rank - 1, rank - 2, *range(rank - 2)) if channels_last and not outputs_first else data
+    )
     y = lax.conv_general_dilated(
         x,
         kernel,

@@ -1,6 +1,11 @@
-"""Matrix products and determinants."""
+"""Matrix products and determinants.
+
+Half operands accumulate in float32. With `float32_result` the sum is not rounded to their type.
+"""
 
 from __future__ import annotations
+
+import functools
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,27 +16,31 @@ from jaxgraph.ops.registry import Array, op
 
 
 @op()
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array, *, float32_result: bool = False) -> Array:
     require_one_type(a, b)
-    return jnp.matmul(a, b)
+    return jnp.matmul(a, b, preferred_element_type=np.float32 if float32_result else None)
 
 
 @op()
-def grouped_matmul(x: Array, weights: Array, groups: Array) -> Array:
+def grouped_matmul(
+    x: Array, weights: Array, groups: Array, *, float32_result: bool = False
+) -> Array:
     """`y[m, s] = x[m] @ weights[groups[m, s]]`."""
     require_one_type(x, weights)
+    dot = functools.partial(einsum, float32_result=float32_result)
     if groups.size <= len(weights):  # as in decoding: read only the chosen matrices
-        return jnp.einsum("mk,mskn->msn", x, jnp.take(weights, groups, 0))
+        return dot(x, jnp.take(weights, groups, 0), equation="mk,mskn->msn")
     # One product with every group costs less than a copy of a matrix for each choice.
-    return jnp.take_along_axis(jnp.einsum("mk,gkn->mgn", x, weights), groups[..., None], 1)
+    return jnp.take_along_axis(dot(x, weights, equation="mk,gkn->mgn"), groups[..., None], 1)
 
 
 @op()
-def einsum(*operands: Array, equation: str) -> Array:
+def einsum(*operands: Array, equation: str, float32_result: bool = False) -> Array:
     require_one_type(*operands)
     dtype = operands[0].dtype
     accumulator = np.float32 if is_float(dtype) and dtype.itemsize < 4 else dtype
-    return jnp.einsum(equation, *operands, preferred_element_type=accumulator).astype(dtype)
+    y = jnp.einsum(equation, *operands, preferred_element_type=accumulator)
+    return y if float32_result else y.astype(dtype)
 
 
 @op()

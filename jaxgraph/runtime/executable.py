@@ -54,7 +54,9 @@ class Executable:
         precision: str | None = None,
         symbols: bool = True,
     ) -> None:
-        self.graph, self.target, self._store, self._precision = graph, target, store, precision
+        self.graph, self.target, self._store = graph, target, store
+        # Half precision is in the graph's types already.
+        self._precision = precision if precision == "highest" else None
         self.scopes = scopes.assign(graph) if symbols else {}
         self.weights = named_weights(graph)
         self.inputs = with_unique_names([(next(iter(v.tensors), "input"), v) for v in graph.inputs])
@@ -99,6 +101,8 @@ class Executable:
     def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:
         # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
         options = {"xla_allow_excess_precision": False, **options}
+        if any(node.op == "cudnn_attention" for node in self.graph.walk()):
+            options |= self.target.fused_attention.options
         try:
             with onnx_semantics():
                 return self.lower().compile(options)

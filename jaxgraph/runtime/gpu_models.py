@@ -39,6 +39,10 @@ class GpuModel:
               memory_bandwidth: {self.memory_bandwidth} l2_cache_size: {self.l2_cache_size}
               clock_rate_ghz: {self.clock_rate_ghz} device_memory_size: {self.device_memory_size}
               cuda_compute_capability {{ {self.capability} }}
+              name: "{self.description}"
+              thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+              driver_version: "13.0.0" runtime_version: "13.0.0"
+              dnn_version: "9.10.0" cub_version: "3.1.2"
             }}
             platform_name: "CUDA" device_description_str: "{self.description}"
             dnn_version_info {{ major: 9 minor: 10 }} runtime_version {{ major: 13 }}

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.runtime import gpu_models
+from jaxgraph.runtime import cudnn, gpu_models
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Target:
     def sharding(self) -> jax.sharding.Sharding:
         mesh = jax.sharding.Mesh(np.array([self.device]), ("device",))
         return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+
+    @property
+    def fused_attention(self) -> cudnn.Support:
+        return cudnn.attention_support(self.sharding, self.can_run)
+
+    def why_no_fused_attention(self) -> str | None:
+        return self.fused_attention.obstacle
 
 
 def resolve(name: str | None) -> Target:

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.graphs import declined, execute, fired, work
-from tests.support import agree, assert_same, floats, ints, ops, oracle, parse
+from jaxgraph.rewrites import pipeline
+from tests.graphs import declined, execute, fired, imported, work
+from tests.support import Fixed, agree, assert_same, floats, ints, one_node, ops, oracle, parse
 
 CONSTANTS = {
     "w": floats(4, 4, 3, 3) / 4,
@@ -150,3 +151,15 @@ def test_each_value_is_the_tensor_that_it_claims_to_be():
 def test_a_pointwise_convolution_is_a_dot(node, expected):
     inner = work(run(f"[node] y = {node}").graph)[1:-1]
     assert inner == [(op, ["node"]) for op in expected]
+
+
+@pytest.mark.parametrize("window", [(3,), (3, 2), (1, 3, 2)])
+def test_a_gpu_gets_its_kernels_with_the_outputs_first(window):
+    x, kernel = floats(2, 4, *(5,) * len(window)), floats(6, 2, *window)
+    network, feed = one_node("Conv", x, Fixed(kernel), Fixed(floats(6)), group=2)
+    for platform, shape in ("gpu", (6, *window, 2)), ("cpu", (*window, 2, 6)):
+        graph = imported(network, feed)
+        pipeline.optimize(graph, pipeline.passes(platform))
+        (conv,) = (node for node in graph if node.op == "conv")
+        assert conv.inputs[1].constant.type.shape == shape
+        assert_same(execute(graph, feed), list(oracle(network, feed).values()))

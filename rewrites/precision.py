@@ -1,0 +1,165 @@
+"""Half precision for dots, convolutions and attention.
+
+A rewritten op still hands float32 to its users, so each step leaves a graph that runs, and a
+value with an ONNX name has that tensor's type. On a GPU that float32 is a `from_half` of the op's
+result, which sinks through the bias and the activation until the next dot reads what is under it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+import re
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.constants import Literal, Recipe
+from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.types import TensorType
+from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.folding import evaluate
+from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.rules import Declined, Outcome, Rule, rule
+
+HALF_TYPES = {"bfloat16": np.dtype(jnp.bfloat16), "float16": np.dtype(np.float16)}
+
+# op -> how many of its operands are multiplied. A bias or an index follows them.
+_FACTORS = {"matmul": 2, "conv": 2, "grouped_matmul": 2, "attention": 3, "einsum": None}
+# These pick or move elements, so it makes no difference on which side of them a cast stands.
+_SELECTING = (
+    *("relu", "max", "min", "max_pool", "where"),
+    *("reshape", "transpose", "slice", "split", "concat"),
+)
+_KEPT = Declined("keep_float32 names it")
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    dtype: np.dtype
+    half_results: bool  # which a GPU's library calls need in order to absorb bias and activation
+    keep: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def _kept(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(_expression, self.keep)))
+
+    def keeps(self, node: Node) -> bool:
+        """Whether `keep` names one of its ONNX nodes, or a call or a loop around one."""
+        origins = node.graph.ledger.origins
+        pending = node.symbols.working if self.keep else []
+        while pending:
+            if self._kept.match(id := pending.pop()):
+                return True
+            if id in origins and (parent := origins[id].parent):
+                pending.append(parent)
+        return False
+
+
+def _expression(pattern: str) -> str:
+    return rf"{re.escape(pattern)}\Z|{fnmatch.translate(pattern)}"
+
+
+def require_matches(patterns: Iterable[str], ids: Iterable[str]) -> None:
+    known = dict.fromkeys(ids)
+    for pattern in patterns:
+        if pattern not in known and not fnmatch.filter(known, pattern):
+            raise Error(f"keep_float32: no node matches {pattern!r}.{did_you_mean(pattern, known)}")
+
+
+@functools.lru_cache(maxsize=64)  # rules compare by identity, and are part of a program's key
+def rules_for(policy: Policy) -> tuple[Rule, ...]:
+    return tuple(
+        dataclasses.replace(each, function=functools.partial(each.function, policy=policy))
+        for each in (RULES if policy.half_results else (half_precision,))
+    )
+
+
+@rule(Op(list(_FACTORS)), exact=False)
+def half_precision(b: Builder, root: Node, policy: Policy) -> Outcome:
+    """With a half `precision`, give a float32 dot, convolution or attention half operands."""
+    factors = root.inputs[: _FACTORS[root.op]]
+    if len(factors) < 2 or any(value.dtype != np.float32 for value in factors):
+        return None
+    if policy.keeps(root):
+        return _KEPT
+    operands = [_half(b, value, policy.dtype, root) for value in factors]
+    rest = root.inputs[len(factors) :]
+    if not policy.half_results or _needs_float32_result(root):
+        return b.emit(root.op, *operands, *rest, like=root, **root.attrs, float32_result=True)
+    if root.op == "conv":
+        rest = [_half(b, bias, policy.dtype, root) for bias in rest]
+    return b.from_half(b.emit(root.op, *operands, *rest, like=root, **root.attrs), like=root)
+
+
+def _needs_float32_result(node: Node) -> bool:
+    """Scores can overflow float16, and widening an output costs a second pass over it."""
+    if node.op in ("conv", "attention"):  # cuDNN has no such form
+        return False
+    is_output = all(user.op == "return" for user in node.output.users)
+    return is_output or not any(value.constant for value in node.inputs)
+
+
+@rule(Op(_SELECTING))
+def select_in_half(b: Builder, root: Node, policy: Policy) -> Outcome:
+    """op(from_half(x)) -> from_half(op(x)) for a relu, a clip, a max pool, a choice or a move."""
+    data = [value for value in root.inputs if value.type.is_float]
+    if not any(map(_under_cast, data)):
+        return None
+    if not all(_under_cast(value) or _fits(value, policy.dtype) for value in data):
+        return None
+    return _KEPT if policy.keeps(root) else _in_half(b, root, policy.dtype)
+
+
+@rule(Op("add", Op("from_half", "x"), "addend"), exact=False)
+def add_in_half(b: Builder, root: Node, x: Value, addend: Value, policy: Policy) -> Outcome:
+    """Add a dot's bias, or a residual that exists in half precision too, in that precision."""
+    # Any other constant may be a mask, which would overflow.
+    is_vector = addend.constant is not None and addend.shape[-1:] == (addend.type.size,)
+    if not _twin(addend) and not (is_vector and _is_linear(x)):
+        return None
+    return _KEPT if policy.keeps(root) else _in_half(b, root, policy.dtype)
+
+
+def _is_linear(value: Value) -> bool:
+    node = value.producer
+    return node is not None and node.op in ("matmul", "conv")
+
+
+def _in_half(b: Builder, node: Node, dtype: np.dtype) -> list[Value]:
+    operands = [_half(b, x, dtype, node) if x.type.is_float else x for x in node.inputs]
+    results = b.emit(node.op, *operands, like=node, **node.attrs)
+    results = results if isinstance(results, tuple) else [results]
+    return [b.from_half(result, like=node) for result in results]
+
+
+def _under_cast(value: Value) -> Value | None:
+    node = value.producer
+    return node.inputs[0] if node is not None and node.op == "from_half" else None
+
+
+def _twin(value: Value) -> Value | None:
+    """The value in half precision, if the graph has it already."""
+    casts = (user.output for user, _ in value.uses if user.op == "to_half")
+    return _under_cast(value) or (None if value.constant else next(casts, None))
+
+
+def _fits(value: Value, dtype: np.dtype) -> bool:
+    """Whether it is a literal that the type holds exactly."""
+    with np.errstate(over="ignore"):
+        return value.literal is not None and (value.literal.astype(dtype) == value.literal).all()
+
+
+def _half(b: Builder, value: Value, dtype: np.dtype, user: Node) -> Value:
+    if (half := _twin(value)) is not None:
+        return half
+    if value.constant is None:
+        return b.to_half(value, to=dtype, like=user)
+    recipe = Recipe("to_half", {"to": dtype}, [value.constant], TensorType(dtype, value.shape))
+    return b.constant(recipe if value.literal is None else Literal(evaluate(recipe)))
+
+
+RULES = (half_precision, select_in_half, add_in_half)

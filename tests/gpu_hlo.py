@@ -1,0 +1,57 @@
+"""Questions about a GPU's optimized HLO, answered from its text."""
+
+import collections
+import importlib.metadata
+import re
+
+import pytest
+
+from tests.provenance.audit import kernel_texts
+
+HAS_CUDNN = any(importlib.metadata.distributions(name="nvidia-cudnn-cu13"))
+needs_cudnn = pytest.mark.skipif(not HAS_CUDNN, reason="needs nvidia-cudnn-cu13")
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?:  .*\n)+)", re.MULTILINE)
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
+_VIEWS = ("bitcast", "reshape")
+_MOVES = ("transpose", "copy", "convert", "concatenate")
+
+
+def moved_weights(hlo):
+    """How often each opcode re-lays or casts a weight matrix at run time, in a fusion or alone."""
+    computations = {entry or name: body for entry, name, body in _COMPUTATION.findall(hlo)}
+    found = collections.Counter()
+
+    def visit(body, positions):
+        weights = set()
+        for line in body.splitlines():
+            name, type, opcode, arguments, tail = _INSTRUCTION.match(line).groups()
+            read = [i for i, x in enumerate(re.findall(r"%([\w.-]+)", arguments)) if x in weights]
+            if opcode == "parameter" and positions is None:
+                sizes = re.findall(r"\d+", re.search(r"\[.*?\]", type)[0])
+                if name.startswith("weights") and sum(size != "1" for size in sizes) > 1:
+                    weights.add(name)
+            elif opcode == "parameter":
+                weights.update([name] if int(arguments) in positions else [])
+            elif read and opcode in _VIEWS:
+                weights.add(name)
+            elif read and opcode in _MOVES:
+                found[opcode] += 1
+            elif read and opcode == "fusion":
+                visit(computations[re.search(r"calls=%([\w.-]+)", tail)[1]], read)
+
+    visit(computations["ENTRY "], None)
+    return dict(found)
+
+
+def library_calls(hlo, target):
+    return [name for name, text in kernel_texts(hlo).items() if f'"__cudnn${target}' in text]
+
+
+def between_convolutions(hlo):
+    """The opcodes of whatever runs after the first convolution and before the last."""
+    texts, convolutions = kernel_texts(hlo), library_calls(hlo, "conv")
+    names = list(texts)
+    inner = names[names.index(convolutions[0]) : names.index(convolutions[-1])]
+    lines = [line for name in inner for line in re.split(r"\n|(?=  %)", texts[name])]
+    return {match[3] for match in map(_INSTRUCTION.match, lines) if match}
