@@ -20,6 +20,7 @@ from jaxgraph.errors import Error
 from jaxgraph.inputs import Interface
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Graph
+from jaxgraph.ir.types import TensorType
 from jaxgraph.options import Options
 from jaxgraph.provenance import trace
 from jaxgraph.provenance.build import CompiledStage, build
@@ -30,6 +31,9 @@ from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.stage_report import log
 from jaxgraph.stages import Caller, Stage, Stages, Stopwatch
+
+_ARRAYS = (np.ndarray, jax.Array)
+_CALLER = Caller()
 
 
 class Program:
@@ -152,6 +156,25 @@ class Program:
         target = self._options.target
         if not target.can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
+        values = dict(inputs) if self._fit_as_they_are(inputs) else self._accept(inputs)
+        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else _CALLER)
+        results = self._stages.run(self._first, self._start, values, caller)
+        return dict(zip(self._start.outputs, results, strict=True))
+
+    def _fit_as_they_are(self, inputs: Mapping[str, Any]) -> bool:
+        """The usual case, checked in a few microseconds."""
+        if type(inputs) is not dict or len(inputs) != len(self._types):
+            return False
+        for name, expected in self._types.items():
+            array: Any = inputs.get(name)
+            is_array = isinstance(array, _ARRAYS) and not isinstance(array, jax.core.Tracer)
+            if not is_array or type(expected) is not TensorType:
+                return False
+            if array.shape != expected.shape or array.dtype != expected.dtype:
+                return False
+        return True
+
+    def _accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         values = self._interface.accept(inputs)
         for name in {**self._types, **values}:
             if isinstance(values.get(name), jax.core.Tracer):
@@ -162,9 +185,7 @@ class Program:
                     f"input {name!r} is {given}, but this program was compiled for {expected}. "
                     "Model.run compiles for whatever it is given."
                 )
-        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
-        results = self._stages.run(self._first, self._start, values, caller)
-        return dict(zip(self._start.outputs, results, strict=True))
+        return values
 
     def _to_device(self, tensor: Any) -> Any:
         if tensor.dtype == np.object_:

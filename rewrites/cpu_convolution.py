@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
+from jaxgraph.ir.constants import Recipe
 from jaxgraph.ir.graph import Node
+from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
+
+_FEWEST_CHANNELS = 32
+_FEWEST_TILES = 32
 
 
 @rule(Op("conv"), exact=False)
@@ -21,3 +30,36 @@ def pointwise_conv_as_dot(b: Builder, root: Node) -> Outcome:
         x = b.slice(x, ranges=[(0, dim, step) for dim, step in zip(x.shape, steps, strict=True)])
     y = b.matmul(x, b.reshape(kernel, shape=kernel.shape[-2:]))
     return b.add(y, *bias) if bias else y
+
+
+@rule(Op("conv"), exact=False)
+def winograd(b: Builder, root: Node) -> Outcome:
+    """A 3x3 convolution with enough channels and tiles takes Winograd's fewer multiplications.
+
+    An infinite or NaN input then spoils its whole tile of the result, not only its own window.
+    """
+    x, kernel, *bias = root.inputs
+    attrs = root.attrs
+    if not attrs["channels_last"] or attrs.get("outputs_first") or kernel.shape[:-2] != (3, 3):
+        return None
+    if {*attrs["strides"], *attrs["dilations"], attrs["groups"]} != {1}:
+        return Declined("it has strides, dilations or groups")
+    if kernel.constant is None or x.dtype != np.float32:
+        return Declined("its kernel is not a float32 constant")
+    tile = _best_tile(root.output.shape, channels=min(kernel.shape[2:]))
+    if tile is None:
+        return Declined("it has too few channels or positions to pay for the transforms")
+    # The kernel grows, so `fold_constants` would leave its transform to every run.
+    type = TensorType(x.dtype, ((tile + 2) ** 2, *kernel.shape[2:]))
+    transformed = b.constant(Recipe("winograd_kernel", {"tile": tile}, [kernel.constant], type))
+    return b.winograd_conv(x, transformed, *bias, tile=tile, pads=attrs["pads"])
+
+
+def _best_tile(shape: tuple[int, ...], channels: int) -> int | None:
+    """A larger tile saves more, but leaves fewer rows over which to spread reading the kernel."""
+    batch, height, width, _ = shape
+    for tile in (4, 2) if channels >= _FEWEST_CHANNELS else ():
+        rows = batch * math.ceil(height / tile) * math.ceil(width / tile)
+        if rows >= _FEWEST_TILES and min(height, width) >= tile:
+            return tile
+    return None

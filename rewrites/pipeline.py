@@ -36,7 +36,7 @@ from jaxgraph.rewrites import (
     slices,
     softmax,
 )
-from jaxgraph.rewrites.cpu_convolution import pointwise_conv_as_dot
+from jaxgraph.rewrites.cpu_convolution import pointwise_conv_as_dot, winograd
 from jaxgraph.rewrites.driver import run_pass
 from jaxgraph.rewrites.rules import Rule
 
@@ -126,8 +126,11 @@ _FOR_PLATFORM: dict[str, Pass] = {
     "gpu": (layout.kernel_outputs_first,),
 }
 
-# These follow half precision, and make ready for cuDNN's attention.
-_GPU_MASKS: Pass = (gpu_masks.one_row_mask, gpu_masks.zero_attention_operands)
+# These follow half precision: Winograd needs float32, and the others prepare cuDNN's attention.
+_AFTER_HALF: dict[str, Pass] = {
+    "cpu": (winograd,),
+    "gpu": (gpu_masks.one_row_mask, gpu_masks.zero_attention_operands),
+}
 
 BUILT_IN: Pass = tuple(
     dict.fromkeys(
@@ -140,7 +143,7 @@ BUILT_IN: Pass = tuple(
             _LAYOUT,
             *_FOR_PLATFORM.values(),
             precision.RULES,
-            _GPU_MASKS,
+            *_AFTER_HALF.values(),
             [gpu_attention.attention_to_cudnn],
             _JOINING,
         )
@@ -194,7 +197,7 @@ def passes(
             INTEGER_KERNELS,
             (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
             to_half,
-            (*_CLEANUP, *_GPU_MASKS) if platform == "gpu" else _CLEANUP if half else (),
+            (*(_CLEANUP if half or platform == "gpu" else ()), *_AFTER_HALF.get(platform, ())),
             library_calls,
             _JOINING,
         ),
