@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -31,6 +31,9 @@ from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.stage_report import log
 from jaxgraph.stages import Caller, Stage, Stages, Stopwatch
+
+if TYPE_CHECKING:
+    from jaxgraph.debug.records import Dump
 
 _ARRAYS = (np.ndarray, jax.Array)
 _CALLER = Caller()
@@ -127,6 +130,23 @@ class Program:
             optimize(graph, self._options.passes.portable)
 
         return export(self._source, self._stages._dialect, self._types, rewrite, path)
+
+    def dump(
+        self,
+        inputs: Mapping[str, Any],
+        pattern: str | None = None,
+        *,
+        op_type: str | None = None,
+        save: PathLike | None = None,
+    ) -> Dump:
+        """Statistics of each ONNX node's tensors in one run, and the node that first makes a NaN.
+
+        `pattern`, a glob for a node's or its result's name, and `op_type` choose the nodes.
+        `save` is an .npz file for the whole of their tensors.
+        """
+        from jaxgraph.debug.dump import dump
+
+        return dump(self, inputs, pattern, op_type, save)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type}" for name, type in self._types.items())

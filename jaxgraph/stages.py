@@ -29,6 +29,7 @@ from jaxgraph.converters.staging import (
 )
 from jaxgraph.converters.support import Dialect
 from jaxgraph.errors import Error, PerformanceWarning
+from jaxgraph.ir.graph import Graph
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.options import Options
 from jaxgraph.rewrites.pipeline import optimize
@@ -84,6 +85,9 @@ class Caller:
     def on_host(self, node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
         return host.evaluate(node, inputs)
 
+    def drive(self, node: SourceNode, inputs: list[Any], body: host_loops.Body) -> list[Any]:
+        return host_loops.drive(node, inputs, body)
+
 
 class Stopwatch(Caller):
     """Waits for each stage, in order to time it."""
@@ -104,6 +108,8 @@ class Stopwatch(Caller):
 
 class Stages:
     """Each stage is cached for the types and the deciding values that it was imported with."""
+
+    _compiles_ahead = True  # else an executable is compiled when it is first called
 
     def __init__(
         self, dialect: Dialect, options: Options, store: WeightStore, entropy: Entropy
@@ -155,7 +161,7 @@ class Stages:
             return self.run(stage, node.body, inputs, caller)
 
         if source.subgraphs:
-            results = host_loops.drive(source, list(map(read, source.inputs)), run_body)
+            results = caller.drive(source, list(map(read, source.inputs)), run_body)
             values.update(zip(source.outputs, results, strict=False))
         else:
             results = caller.on_host(source, [read(name) for name in source.inputs if name])
@@ -169,7 +175,7 @@ class Stages:
             imported = import_stage(frontier, types, answers, self._dialect)
         self._admit([node for node in imported.host_nodes if not node.source.subgraphs])
         with _timed(seconds, "rewrite"):
-            optimize(imported.graph, options.passes)
+            self._rewrite(imported.graph)
         executable = Executable(
             imported.graph,
             options.target,
@@ -178,7 +184,7 @@ class Stages:
             symbols=options.symbols,
         )
         stage = Stage(imported, executable, seconds)
-        if not stage.is_empty:
+        if not stage.is_empty and self._compiles_ahead:
             with _timed(seconds, "lower"):
                 executable.lower()
             with _timed(seconds, "compile"):
@@ -189,6 +195,9 @@ class Stages:
         for node in imported.host_nodes:
             log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
+
+    def _rewrite(self, graph: Graph) -> None:
+        optimize(graph, self._options.passes)
 
     def _admit(self, nodes: list[HostNode]) -> None:
         new = [node for node in nodes if node.source.id not in self._warned]

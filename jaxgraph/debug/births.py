@@ -1,0 +1,62 @@
+"""Finds the node that makes a NaN or an Inf out of inputs that have none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from jaxgraph.converters.source import SourceNode
+from jaxgraph.debug.statistics import Statistics
+from jaxgraph.debug.stepping import Sighting
+from jaxgraph.debug.wiring import Iteration, Key, Wiring
+
+_WRITTEN_OUT = ("Constant", "ConstantOfShape")
+_APPLIES_A_MASK = ("Add", "Cast", "CastLike", "Div", "Mul", "Sub", "Sum")
+
+
+@dataclass(frozen=True)
+class Birth:
+    """`suspects` are the node and those before it whose results a rewrite has hidden."""
+
+    node: SourceNode
+    iteration: Iteration
+    suspects: list[SourceNode]
+
+
+def births(wiring: Wiring, sightings: Mapping[Key, Sighting], kind: str) -> Iterator[Birth]:
+    """In the order of the run. `kind` is "nans" or "infs", and the sightings hold statistics."""
+    inherited: set[Key] = set()  # hidden tensors that follow an affected one
+
+    def figures(names: tuple[str, ...], iteration: Iteration) -> list[Statistics]:
+        found = (sightings.get(wiring.key(name, iteration)) for name in names)
+        return [each.content for each in found if each and each.content]
+
+    def is_seen_in(iteration: Iteration) -> Callable[[str], bool]:
+        return lambda name: wiring.key(name, iteration) in sightings
+
+    for node, iteration in wiring.executed(sightings):
+        inputs, is_seen = figures(node.reads, iteration), is_seen_in(iteration)
+        made = [each for each in figures(node.outputs, iteration) if getattr(each, kind)]
+        if any(getattr(each, kind) for each in inputs) or any(
+            wiring.key(name, iteration) in inherited for name in node.reads
+        ):
+            inherited.update((name, iteration) for name in node.outputs if not is_seen(name))
+        elif made and not (kind == "infs" and all(_is_meant(node, inputs, x) for x in made)):
+            yield Birth(node, iteration, wiring.behind(node, is_seen))
+
+
+def _is_meant(node: SourceNode, inputs: list[Statistics], output: Statistics) -> bool:
+    if node.op_type in _WRITTEN_OUT or node.subgraphs:  # a body's nodes answer for themselves
+        return True
+    if output.negative_infs < output.infs:
+        return False
+    if output.min == output.max == 0:  # nothing but 0 and -Inf
+        return True
+    # Exporters write a mask as the lowest number, which overflows when it is added or narrowed.
+    lowest = float(jnp.finfo(output.dtype).min)
+    return node.op_type in _APPLIES_A_MASK and any(
+        each.min is not None and each.min <= lowest / 2 and each.max in (0, each.min)
+        for each in inputs
+    )
