@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import os
 from collections.abc import Container
@@ -37,7 +38,9 @@ def read_model(source: Source, opaque: Container[tuple[str, str]] = ()) -> Sourc
         raise Error(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if not proto.HasField("graph"):
         raise Error(f"{path or 'the data'} is not an ONNX model: it has no graph")
-    return parse_model(proto, TensorReader(path), weights, opaque)
+    model = parse_model(proto, TensorReader(path), weights, opaque)
+    is_binary = path is not None and path.suffix.lower() != ".onnxtxt"
+    return dataclasses.replace(model, path=path) if is_binary else model
 
 
 def _read_file(path: Path) -> tuple[onnx.ModelProto, dict[int, np.ndarray]]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,7 @@ class SourceModel:
     history: Ledger  # what became of the original nodes, if the model was exported
     ir_version: int
     metadata: tuple[onnx.StringStringEntryProto, ...]  # all but the history
+    path: Path | None = None  # its file, if that is in the binary format
 
     def origins(self) -> dict[str, Origin]:
         """Every node that has a fate to explain."""

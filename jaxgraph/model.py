@@ -28,6 +28,7 @@ from jaxgraph.stages import Stages
 
 if TYPE_CHECKING:
     from jaxgraph.debug.diagnosis import Diagnosis
+    from jaxgraph.debug.findings import Verification
 
 _PROGRAMS_KEPT = 32
 
@@ -132,6 +133,29 @@ class Model:
         from jaxgraph.debug.diagnosis import diagnose
 
         return diagnose(self, inputs, dims or {}, compile_options)
+
+    def verify(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        reference: PathLike | Mapping[str, Any] | None = None,
+        tolerance: float | None = None,
+        progress: Callable[[str], None] | None = None,
+        **compile_options: Any,
+    ) -> Verification:
+        """Compare the outputs with a reference's. On a mismatch, find the node and the cause.
+
+        Args:
+            inputs: by default those in the reference's folder.
+            reference: "onnxruntime"; "unoptimized", our own graph without rules; or saved outputs,
+                as a mapping, an .npz file or a `test_data_set` folder. By default ONNX Runtime,
+                if it is installed and can run the model.
+            tolerance: for the outputs' relative error, in place of their types' own.
+            progress: gets a line for each step of a search. By default they are logged.
+        """
+        from jaxgraph.debug.verification import verify
+
+        return verify(self, inputs, reference, tolerance, progress, compile_options)
 
     def to_jax(self, **compile_options: Any) -> tuple[PureFunction, dict[str, Any]]:
         """`fn, params`, where `fn(params, inputs, key=None)` gives `jax.Array`s by output name.

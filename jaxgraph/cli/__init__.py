@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import inspecting, optimizing, running
+from jaxgraph.cli import debugging, inspecting, optimizing, running
 from jaxgraph.cli.console import notice
 from jaxgraph.errors import Error
 
@@ -24,6 +24,8 @@ for _command in (
     running.profile,
     inspecting.diff,
     running.diagnose,
+    debugging.dump,
+    debugging.verify,
     inspecting.rules,
     optimizing.optimize,
 ):

@@ -75,7 +75,9 @@ def dump(
 
     @functools.cache
     def second_look() -> Mapping[Key, Sighting]:
-        return bench.step(without_rules(options), measure=lambda x, _: statistics.measure(x)).sightings
+        return bench.step(
+            without_rules(options), measure=lambda x, _: statistics.measure(x)
+        ).sightings
 
     nan, inf = (_first(wiring, sightings, second_look, kind, notes) for kind in ("nans", "infs"))
     notes += _brought_in(wiring, sightings)
@@ -184,7 +186,9 @@ class _Writer:
     def _as_read_on(self, device: str | None, record: TensorRecord) -> TensorRecord:
         if None in (device, record.device) or device == record.device:
             return record
-        return dataclasses.replace(record, status="same as input", device=device, copied_from=record.device)
+        return dataclasses.replace(
+            record, status="same as input", device=device, copied_from=record.device
+        )
 
     def _passes_on(self, node: SourceNode, input: str, output: str, iteration: Iteration) -> bool:
         if node.op_type == "Identity" and not node.domain:
@@ -202,7 +206,9 @@ class _Writer:
         figures = dataclasses.asdict(sighting.content)
         if sighting.perm:
             figures["shape"] = compose(figures["shape"], sighting.perm)
-        return TensorRecord(name, "measured", sighting.device, saved_as=self._saved.get(key), **figures)
+        return TensorRecord(
+            name, "measured", sighting.device, saved_as=self._saved.get(key), **figures
+        )
 
     def _missing(self, name: str) -> TensorRecord:
         producer = self._wiring.producers.get(name)

@@ -73,7 +73,10 @@ class Kernels:
 
 def _alone(node: Node) -> Graph:
     b = NodeBuilder(Graph())
-    inputs = [b.graph.add_input(v.type) if v.literal is None else b.literal(v.literal) for v in node.inputs]
+    inputs = [
+        b.graph.add_input(v.type) if v.literal is None else b.literal(v.literal)
+        for v in node.inputs
+    ]
     types = [value.type for value in node.outputs]
     b.graph.outputs = b.node(node.op, inputs, node.attrs, types, bodies=node.bodies).outputs
     return b.graph

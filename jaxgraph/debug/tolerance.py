@@ -103,7 +103,9 @@ def compare(
         share = float(np.mean(actual != expected))
         return Comparison(name, share, 0, remark=f"{share:.2%} differ" if share else "")
     with np.errstate(all="ignore"):
-        return _compare_numbers(name, actual, expected, floor if is_exact_bound else max(own, floor))
+        return _compare_numbers(
+            name, actual, expected, floor if is_exact_bound else max(own, floor)
+        )
 
 
 def kind_of(data: Any) -> str:

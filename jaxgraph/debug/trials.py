@@ -19,7 +19,7 @@ from jaxgraph.errors import PerformanceWarning
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.ledger import Application
 from jaxgraph.options import Options
-from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites import pipeline, precision
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.stages import Caller, Stages
@@ -106,7 +106,10 @@ class Bench:
 
 
 def without_rules(options: Options) -> Options:
-    return dataclasses.replace(options, passes=pipeline.passes(options.target.platform, False))
+    """But for those that bring about a half precision."""
+    names = {rule.name for rule in precision.RULES}
+    kept = tuple(rule for rules in options.passes for rule in rules if rule.name in names)
+    return dataclasses.replace(options, passes=pipeline.Pipeline((), (kept,) if kept else ()))
 
 
 def first_true(count: int, holds: Callable[[int], bool]) -> int:

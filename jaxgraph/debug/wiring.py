@@ -24,6 +24,7 @@ class Wiring:
         self.positions: dict[SourceNode, int] = {}
         self._depths: dict[SourceGraph, int] = {}
         self._add(graph, 0)
+        self.ids = {node.id for node in self.positions}
 
     def _add(self, graph: SourceGraph, depth: int) -> None:
         self._depths[graph] = depth
@@ -50,7 +51,9 @@ class Wiring:
                 for outer in (iteration, iteration[:-1]):
                     visits[self.homes[name], outer].add(iteration)
 
-        def visit(graph: SourceGraph, iteration: Iteration) -> Iterator[tuple[SourceNode, Iteration]]:
+        def visit(
+            graph: SourceGraph, iteration: Iteration
+        ) -> Iterator[tuple[SourceNode, Iteration]]:
             for node in graph.nodes:
                 depth = len(iteration) + (node.op_type in LOOPS)
                 for subgraph in node.subgraphs:

@@ -1,0 +1,116 @@
+"""Cuts a mismatch down to a small ONNX file with its inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+
+from jaxgraph import atomic
+from jaxgraph.converters.files import read_model
+from jaxgraph.converters.source import SourceGraph, SourceNode
+from jaxgraph.converters.tensors import as_constant
+from jaxgraph.debug import excerpts
+from jaxgraph.debug.audit import draws, feed_for
+from jaxgraph.debug.references import Reference
+from jaxgraph.debug.stepping import Kernels
+from jaxgraph.debug.tolerance import Tolerance, compare
+from jaxgraph.debug.trials import Bench, Trial
+from jaxgraph.debug.wiring import Iteration
+from jaxgraph.errors import Error
+from jaxgraph.options import Options
+from jaxgraph.runtime.weights import WeightStore
+
+
+def reproducer(
+    bench: Bench,
+    options: Options,
+    reference: Reference,
+    floor: Tolerance,
+    node: SourceNode,
+    iteration: Iteration,
+    ids: Iterable[str] = (),
+) -> Callable[[atomic.PathLike], Path]:
+    """It starts from the node and those of `ids`, and takes in neighbours until that fails."""
+
+    def write(folder: atomic.PathLike) -> Path:
+        wiring, trial = bench.wiring, bench.step(options, stop_after=0)
+        home = wiring.homes[next(filter(None, node.outputs))].nodes
+        allowed = {each for each in home if not draws(each, trial.random_ids)}
+        chosen, radius = {node} | {each for each in allowed if each.id in ids}, 1
+        while True:
+            bench.progress(f"Trying to reproduce it with {len(chosen)} nodes.")
+            graph, feed = _cut(trial, reference, wiring.in_order(chosen), iteration)
+            expected = reference.run(graph, feed)
+            types = tuple(map(excerpts.declared, expected.values()))
+            content = excerpts.to_model(
+                dataclasses.replace(graph, output_types=types)
+            ).SerializeToString()
+            # From the bytes, and with weights of its own, as whoever gets the file will run it.
+            fresh = dataclasses.replace(bench, kernels=Kernels(WeightStore()))
+            actual = fresh.for_graph(read_model(content).graph, feed).compiled(options)
+            if not compare("", list(actual.values()), list(expected.values()), floor).ok:
+                return _save(folder, content, feed, expected)
+            size = len(chosen)
+            for _ in range(radius):
+                before = (wiring.producers.get(name) for each in chosen for name in each.reads)
+                after = (
+                    r for each in chosen for name in each.outputs for r in wiring.readers[name]
+                )
+                chosen |= allowed & {*before, *after}
+            if len(chosen) == size:
+                raise Error(f"the nodes around {node.id!r} do not fail by themselves")
+            radius *= 2
+
+    return write
+
+
+def _cut(
+    trial: Trial, reference: Reference, nodes: list[SourceNode], iteration: Iteration
+) -> tuple[SourceGraph, dict[str, Any]]:
+    """What is constant in the model stays so, since rules and shapes depend on that."""
+    wiring = trial.wiring
+
+    def is_seen(name: str) -> bool:
+        return trial.sighting(name, iteration) is not None
+
+    constants, feed = dict(wiring.constants), {}
+    for name in excerpts.free_names(nodes):
+        sighting = trial.sighting(name, iteration)
+        if sighting is not None and not sighting.is_constant and name in wiring.homes:
+            feed[name] = trial.value(name, iteration)
+        elif name in wiring.producers:  # a Constant node, or shape arithmetic
+            behind = wiring.behind(wiring.producers[name], is_seen)
+            given = feed_for(trial, behind, iteration) or {}
+            data = reference.run(excerpts.excerpt(behind, [name], given, constants), given)[name]
+            if isinstance(data, np.ndarray):
+                constants[name] = as_constant(name, data, is_initializer=False)
+            else:
+                feed[name] = data
+    read = {name for node in nodes for name in node.reads}
+    outputs = [name for node in nodes for name in node.outputs if name and name not in read]
+    return excerpts.excerpt(nodes, outputs, feed, constants), feed
+
+
+def _save(
+    folder: atomic.PathLike, content: bytes, feed: Mapping[str, Any], expected: Mapping[str, Any]
+) -> Path:
+    data_set = Path(atomic.make_folder(os.path.join(folder, "test_data_set_0")))
+    files = {data_set.parent / "model.onnx": content}
+    for role, values in (("input", feed), ("output", expected)):
+        for index, (name, data) in enumerate(values.items()):
+            encode: Any = (
+                numpy_helper.from_list if isinstance(data, list) else numpy_helper.from_array
+            )
+            files[data_set / f"{role}_{index}.pb"] = encode(data, name).SerializeToString()
+    for stray in sorted({*data_set.glob("*put_*.pb")} - files.keys()):
+        raise Error(f"{stray} is from another model: choose an empty folder")
+    for path, data in files.items():
+        with atomic.replacing(path) as file:
+            file.write(data)
+    return data_set.parent / "model.onnx"
