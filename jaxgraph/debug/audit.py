@@ -87,7 +87,7 @@ def check(
         return Check(nodes, iteration, None)
     graph = excerpts.excerpt(nodes, outputs, feed, wiring.constants)
     actual = {name: trial.value(name, iteration) for name in outputs}
-    floor = max(floor, *(tolerance.of_type(x.dtype) for x in feed.values() if _is_half(x)), floor)
+    floor = max([floor, *(tolerance.of_type(x.dtype) for x in feed.values() if _is_half(x))])
     if any(map(quantizes, walk(nodes[:-1]))):
         floor = max(floor, tolerance.BY_TYPE["bfloat16"])
     try:

@@ -45,7 +45,7 @@ def dump(
 
     def measure(data: Any, layouts: Layouts) -> statistics.Statistics | None:
         for key, perm in layouts.items():
-            if key[0] in wanted and hasattr(data, "dtype"):
+            if write and key[0] in wanted and hasattr(data, "dtype"):
                 saved[key] = archive.safe_key(key)
                 write(saved[key], on_host(data, perm))
         return statistics.measure(data)
@@ -54,12 +54,13 @@ def dump(
         graph = stage.imported.graph
         floor = max(tolerance.of_options(options), tolerance.of_graphs([graph]))
         real = stage.executable(arrays, keys)
-        for value, *pair in zip(graph.outputs, results, real, strict=True):
+        for value, probed, fused in zip(graph.outputs, results, real, strict=True):
             name = next(reversed(value.tensors), "a stage's result")
-            if not (comparison := tolerance.compare(name, *on_host(pair), floor)).ok:
+            comparison = tolerance.compare(name, on_host(probed), on_host(fused), floor)
+            if not comparison.ok:
                 drift.append(comparison)
 
-    with archive.writing(save) if save else contextlib.nullcontext() as write:  # type: ignore[attr-defined]
+    with archive.writing(save) if save else contextlib.nullcontext() as write:
         stepper = bench.stepper(options, measure=measure, after_stage=check)
         outputs = program._execute(values, stepper)
         stepper.see_all(outputs, outputs.values())
@@ -86,8 +87,10 @@ def dump(
     nodes = [writer.node(*each) for each in wiring.executed(sightings) if each[0] in chosen]
     return Dump(
         tuple(nodes),
-        *((nan.node.id, nan.iteration) if nan else (None, ())),
-        *((inf.node.id, inf.iteration) if inf else (None, ())),
+        nan.node.id if nan else None,
+        nan.iteration if nan else (),
+        inf.node.id if inf else None,
+        inf.iteration if inf else (),
         bool(drift),
         tuple(notes),
     )

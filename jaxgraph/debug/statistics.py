@@ -38,14 +38,16 @@ def measure(data: Any) -> Statistics | None:
         figures = jax.block_until_ready(_reduce(data))
     low, high, mean, nans, above, below = (np.asarray(figure).item() for figure in figures)
     finite = data.size - nans - above - below
-    extent = (low, high, mean * (data.size / finite)) if finite else (None, None, None)
-    return Statistics(data.dtype, data.shape, *extent, nans, above + below, below)
+    low, high, mean = (low, high, mean * (data.size / finite)) if finite else (None, None, None)
+    return Statistics(data.dtype, data.shape, low, high, mean, nans, above + below, below)
 
 
 @jax.jit
 def _reduce(x: Array) -> Any:
     """In one pass, without a temporary of the tensor's size."""
     x = (abs(x) if x.dtype.kind == "c" else x).reshape(-1)
+    lowest: Any
+    highest: Any
     if is_float(x.dtype):
         x, lowest, highest = x.astype(np.float64), -np.inf, np.inf
     else:

@@ -129,7 +129,7 @@ def _compare_numbers(
         return Comparison(name, math.inf, tolerance.bound, math.inf, remark)
     if not counts.all():
         a, b = a[counts], b[counts]
-    difference, size = abs(a - b), abs(b)
+    difference, size = np.abs(a - b), np.abs(b)
     if not difference.any():
         return Comparison(name, 0, tolerance.bound)
     unmasked = size[b.real > _MASK_LIKE]

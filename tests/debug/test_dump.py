@@ -10,6 +10,10 @@ from tests.support import assert_same, floats, oracle, parse
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgraph.PerformanceWarning")
 
 X = {"x": np.float32([2.5, 4, 9])}
+# Compiled together, the product is not rounded before the subtraction, which then misses 0.
+CANCELS = """g (float[3] x, float[3] z) => (float[3] y) {
+    [mul] p = Mul(x, x) [sub] d = Sub(p, z) y = Abs(d) }"""
+SQUARES = {"x": floats(3) * 1000, "z": (floats(3) * 1000) ** 2}
 LOOP = """g (float[3] x) => (float[3] y, float[?,3] rows) <int64 n = {5}, float one = {1}> {
     [loop] y, rows = Loop(n, , x) <body = b (int64 i, bool c, float[3] s) => (bool d, float[3] t, float[3] r) {
         [less] t = Sub(s, one)
@@ -119,10 +123,9 @@ def test_a_slow_producer_is_awaited_and_its_copies_are_not_read(monkeypatch):
 
 
 def test_it_says_when_probing_changes_the_outputs():
-    model = parse("g (float[3] x) => (float[3] y) { e = Exp(x) y = Log(e) }")  # XLA cancels them
     with pytest.warns(UserWarning, match="'y' differs from the real program's"):
-        assert dump(model, {"x": np.float32([1, 2, 100])}).probing_changed_outputs
-    assert not dump(model, X).probing_changed_outputs
+        assert dump(parse(CANCELS), SQUARES).probing_changed_outputs
+    assert not dump(parse(CANCELS), SQUARES | X).probing_changed_outputs
 
 
 def test_random_draws_in_a_loop_are_those_of_the_real_program():

@@ -10,12 +10,11 @@ import pytest
 import jaxgraph
 from jaxgraph import cli
 from jaxgraph.rewrites import Op, rule
-from tests.debug.test_dump import LOOP, X
+from tests.debug.test_dump import CANCELS, LOOP, SQUARES, X
 from tests.graphs import compilations
 from tests.support import floats, oracle, parse
 
 ERF = "g (float[3] x) => (float[3] y) { a = Sin(x) [erf] b = Erf(a) y = Exp(b) }"
-CANCELS = "g (float[3] x) => (float[3] y) { [exp] e = Exp(x) [log] l = Log(e) y = Neg(l) }"
 WRONG_ERF = {("", "Erf"): jnp.tanh}
 
 
@@ -66,7 +65,7 @@ def test_a_wrong_lowering(tmp_path):
     assert reproduced(result, tmp_path, WRONG_ERF) == ["erf"]
 
 
-def test_a_wrong_lowering_inside_a_fused_op_or_a_loop(tmp_path):
+def test_a_wrong_lowering_inside_a_loop(tmp_path):
     ops = {("", "Sqrt"): lambda x: jnp.sqrt(abs(x))}
     result = jaxgraph.load(parse(LOOP % "d = Identity(c)"), custom_ops=ops).verify(X)
     assert (result.culprit, result.first_divergence, result.iteration) == ("import", "root", (2,))
@@ -97,9 +96,9 @@ def test_an_overflow_in_a_model_that_is_float16_itself():
 
 
 def test_what_only_the_compiled_program_gets_wrong(tmp_path):
-    result = jaxgraph.load(parse(CANCELS)).verify({"x": np.float32([1, 2, 100])})
-    assert (result.culprit, result.first_divergence) == ("xla", "log")
-    assert {"exp", "log"} <= set(reproduced(result, tmp_path))
+    result = jaxgraph.load(parse(CANCELS)).verify(SQUARES)
+    assert (result.culprit, result.first_divergence) == ("xla", "sub")
+    assert {"mul", "sub"} <= set(reproduced(result, tmp_path))
 
 
 def test_random_ops_are_no_alarm_and_hide_no_fault():
@@ -132,6 +131,7 @@ def test_a_reference_that_cannot_load_the_model_is_not_held_against_us(monkeypat
 def test_saved_outputs(tmp_path):
     model, expected = jaxgraph.load(parse(ERF)), oracle(parse(ERF), X)
     np.savez(tmp_path / "y.npz", **expected)
+    (tmp_path / "cut.npz").write_bytes(b"PK")
     assert model.verify(X, reference=tmp_path / "y.npz").ok
     result = model.verify(X, reference={"y": expected["y"] * 1.01})
     assert (result.ok, result.culprit) == (False, None) and "as well" in str(result)
@@ -140,6 +140,7 @@ def test_saved_outputs(tmp_path):
         ({"z": expected["y"]}, "no output 'z'"),
         ({"y": floats(4)}, r"'y' is f32\[4\], but .* f32\[3\]"),
         ({}, "empty"),
+        (tmp_path / "cut.npz", "is cut off"),
         (tmp_path, "0 output_N.pb files"),
         (tmp_path / "none.npz", "cannot read"),
     ]:
@@ -155,13 +156,13 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     onnx.save(parse(CANCELS), "m.onnx")
-    np.save("x.npy", np.float32([1, 2, 100]))
+    np.savez("x.npz", **SQUARES)
     status, out, _ = run("verify m.onnx")
     assert status == 0 and "agree with ONNX Runtime" in out
-    status, out, err = run("verify m.onnx -i x.npy --json --reproduce small")
+    status, out, err = run("verify m.onnx -i x.npz --json --reproduce small")
     assert (status, json.loads(out)["culprit"]) == (1, "xla") and "Compiling the first" in err
     assert run("verify small/model.onnx --reference small/test_data_set_0")[0] == 1
-    assert run("verify m.onnx --reference x.npy")[0] == 2
-    assert "exp (Exp)" in run("dump m.onnx exp")[1]
-    assert json.loads(run("dump m.onnx -i x.npy --json")[1])["first_inf"] == "exp"
+    assert run("verify m.onnx --reference x.npz")[0] == 2
+    assert "mul (Mul)" in run("dump m.onnx mul")[1]
+    assert json.loads(run("dump m.onnx -i x.npz --json")[1])["probing_changed_outputs"]
     assert run("dump m.onnx nothing")[0] == 2
