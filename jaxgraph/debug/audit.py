@@ -21,6 +21,7 @@ from jaxgraph.debug.tolerance import Comparison, Tolerance, compare
 from jaxgraph.debug.trials import Trial
 from jaxgraph.debug.wiring import Iteration
 
+_ONE_NODE = 0.2  # the share of float32's tolerance for a whole model that one node may use
 _FLIPS = 0.01  # the share of a quantized tensor that may round the other way
 
 
@@ -92,7 +93,7 @@ def check(
         floor = max(floor, tolerance.BY_TYPE["bfloat16"])
     try:
         expected = reference.run(graph, feed)
-        results = [compare(name, actual[name], expected[name], floor) for name in outputs]
+        results = [_compare(name, actual[name], expected[name], floor) for name in outputs]
         worst = max(results, key=lambda each: (not each.ok, each.error))
         a, b = actual[worst.name], expected[worst.name]
         if not worst.ok and np.isfinite(worst.error):
@@ -105,6 +106,13 @@ def check(
     except ReferenceFailed:
         return Check(nodes, iteration, None)
     return Check(nodes, iteration, worst)
+
+
+def _compare(name: str, actual: Any, expected: Any, floor: Tolerance) -> Comparison:
+    result = compare(name, actual, expected, floor)
+    if result.tolerance != tolerance.BY_TYPE["float32"].bound:
+        return result
+    return dataclasses.replace(result, tolerance=result.tolerance * _ONE_NODE)
 
 
 def feed_for(trial: Trial, nodes: list[SourceNode], iteration: Iteration) -> dict[str, Any] | None:

@@ -81,6 +81,9 @@ def dump(
         ).sightings
 
     nan, inf = (_first(wiring, sightings, second_look, kind, notes) for kind in ("nans", "infs"))
+    if nan and not inf and second_look.cache_info().currsize:
+        # An overflow inside a fused op shows only as the NaN that it leads to.
+        inf = next(births(wiring, second_look(), "infs"), None)
     notes += _brought_in(wiring, sightings)
     ledgers = [stage.imported.graph.ledger for stage in stages.latest.values()]
     writer = _Writer(wiring, sightings, saved, ledgers)

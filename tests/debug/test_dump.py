@@ -83,6 +83,14 @@ def test_a_nan_inside_a_fused_op_is_traced_to_its_node():
     assert (result.tensor("s").rule, result.first_nan) == ("recognize_layer_norm", "root")
 
 
+def test_an_overflow_inside_attention_is_traced_to_its_product():
+    model = parse("""g (float[1,2,4,4] x) => (float[1,2,4,4] y) <float c = {2}> {
+        [scores] s = MatMul(x, x) t = Div(s, c) [softmax] p = Softmax(t) y = MatMul(p, x) }""")
+    result = dump(model, {"x": abs(floats(1, 2, 4, 4)) * 1e20})
+    assert result.tensor("s").rule == "recognize_attention"
+    assert (result.first_inf, result.first_nan) == ("scores", "softmax")
+
+
 def test_a_nan_in_the_input_is_no_nodes_fault():
     model = parse("g (float[3] x) => (float[3] y) { y = Neg(x) }")
     result = dump(model, {"x": np.float32([1, np.nan, 3])})
