@@ -146,8 +146,9 @@ class _Inquiry:
         allowed = self._loosened(floor, Tolerance(min(noise, tolerance.AMPLIFIED.bound), "largest"))
         outputs = self._compare(actual, expected, allowed)
         if _all_ok(outputs):
-            self._notes.append("Each node is right by itself. The rest is the model's own noise.")
-            return self._verdict(outputs)
+            note = "Each node is right by itself. The rest is the model's own noise."
+            verdict = self._verdict(outputs)
+            return dataclasses.replace(verdict, notes=(*verdict.notes, note))
         if _all_ok(self._compare(actual, live, allowed)):
             self._notes.append(f"The saved outputs differ from {self._live[0].name} as well.")
             return self._verdict(

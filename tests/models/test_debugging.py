@@ -1,5 +1,6 @@
 """`dump` and `verify` on real models."""
 
+import itertools
 import math
 
 import onnx
@@ -12,11 +13,12 @@ from jaxgraph.rewrites import Op, rule
 pytestmark = pytest.mark.models
 
 PLAIN = ["minilm", "bert", "bert-dynamo", "distilgpt2", "resnet50"]
-OTHERS = ["minilm-quantized", "resnet50-qdq", "minilm-ort", "minilm-ort-fp16", "piper"]
+OTHERS = ["minilm-quantized", "resnet50-qdq", "minilm-ort", "minilm-ort-fp16"]
+# Piper in bfloat16 is a true mismatch: a duration rounds the other way, which shortens the audio.
+CLEAN = [*itertools.product(PLAIN + OTHERS, [None, "bfloat16"]), ("piper", None)]
 
 
-@pytest.mark.parametrize("precision", [None, "bfloat16"])
-@pytest.mark.parametrize("name", PLAIN + OTHERS)
+@pytest.mark.parametrize(("name", "precision"), CLEAN)
 def test_no_false_alarm(name, precision):
     result = jaxgraph.load(zoo.path(name)).verify(zoo.inputs(name, 2, 16), precision=precision)
     assert result.ok and result.reference == "ONNX Runtime", str(result)
