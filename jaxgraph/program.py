@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from jaxgraph.debug.records import Dump
 
 _ARRAYS = (np.ndarray, jax.Array)
-_CALLER = Caller()
 
 
 class Program:
@@ -58,12 +57,24 @@ class Program:
         self._options, self._stages = options, stages
         self._start = Frontier.of(source.graph, overridden=types)
         self._first = stages.get(self._start, types, {})
+        # One executable from tensors to tensors, which a call can reach without the runner.
+        self._is_plain = (
+            options.target.can_run
+            and self._first.is_whole_model
+            and not self._first.executable.is_random
+            and [type(index) for index in self._first.imported.results.values()]
+            == [int] * len(set(self._start.outputs))
+        )
         self._maps: Cache[SourceMap] = Cache(2)
         if options.dump:
             self.source_map().save(os.path.join(options.dump.folder, SOURCE_MAP_NAME))
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """`jax.Array`s by output name, without a copy to the host and without waiting."""
+        if self._is_plain and self._fit_as_they_are(inputs) and not log.isEnabledFor(logging.INFO):
+            imported = self._first.imported
+            results = self._first.executable([inputs[name] for name, _ in imported.inputs], None)
+            return {name: results[index] for name, index in imported.results.items()}
         outputs = self._execute(inputs)
         if self._first.is_whole_model:
             return outputs
@@ -176,8 +187,8 @@ class Program:
         target = self._options.target
         if not target.can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
-        values = dict(inputs) if self._fit_as_they_are(inputs) else self._accept(inputs)
-        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else _CALLER)
+        values = self._accept(inputs)
+        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
         results = self._stages.run(self._first, self._start, values, caller)
         return dict(zip(self._start.outputs, results, strict=True))
 

@@ -15,6 +15,7 @@ from jaxgraph.rewrites import (
     batch_norm,
     bias_activation,
     cleanup,
+    cpu_convolution,
     dots,
     gelu,
     gpu_attention,
@@ -36,7 +37,6 @@ from jaxgraph.rewrites import (
     slices,
     softmax,
 )
-from jaxgraph.rewrites.cpu_convolution import pointwise_conv_as_dot, winograd
 from jaxgraph.rewrites.driver import run_pass
 from jaxgraph.rewrites.rules import Rule
 
@@ -111,8 +111,9 @@ _ALGEBRA: Pass = (
 INTEGER_KERNELS: Pass = (
     quantized.cancel_quantization,
     quantized.integer_dot,
-    quantized.integer_conv,
 )
+# On the CPU, gathering its patches and correcting its zero points cost more than it saves.
+_GPU_INTEGER_KERNELS: Pass = (quantized.integer_conv,)
 
 # Every target wants these, but an exported graph is better without them.
 _FOR_ANY_TARGET: Pass = (cleanup.fold_dequantize, dots.transpose_into_dot)
@@ -122,15 +123,15 @@ _LAYOUT: Pass = (layout.channels_last, layout.sink_transpose, layout.sink_transp
 # A rule stands here only for the platforms on which it wins.
 _FOR_PLATFORM: dict[str, Pass] = {
     # cuDNN fuses a convolution's bias, residual and activation, which as a dot cost more kernels.
-    "cpu": (pointwise_conv_as_dot,),
+    "cpu": (cpu_convolution.pointwise_conv_as_dot,),
     "gpu": (layout.kernel_outputs_first,),
 }
 
-# These follow half precision: Winograd needs float32, and the others prepare cuDNN's attention.
-_AFTER_HALF: dict[str, Pass] = {
-    "cpu": (winograd,),
-    "gpu": (gpu_masks.one_row_mask, gpu_masks.zero_attention_operands),
-}
+# These make ops that have no half-precision form.
+_CPU_FLOAT32: Pass = (cpu_convolution.winograd, cpu_convolution.small_conv_as_dot)
+
+# These follow half precision, and make ready for cuDNN's attention.
+_GPU_MASKS: Pass = (gpu_masks.one_row_mask, gpu_masks.zero_attention_operands)
 
 BUILT_IN: Pass = tuple(
     dict.fromkeys(
@@ -139,11 +140,13 @@ BUILT_IN: Pass = tuple(
             _RECOGNITION,
             _ALGEBRA,
             INTEGER_KERNELS,
+            _GPU_INTEGER_KERNELS,
             _FOR_ANY_TARGET,
             _LAYOUT,
+            _CPU_FLOAT32,
             *_FOR_PLATFORM.values(),
             precision.RULES,
-            *_AFTER_HALF.values(),
+            _GPU_MASKS,
             [gpu_attention.attention_to_cudnn],
             _JOINING,
         )
@@ -190,14 +193,15 @@ def passes(
     to_half = precision.rules_for(half) if half else ()
     if not built_in:
         return Pipeline(enabled(tuple(own)), enabled(to_half))
+    in_float32 = _CPU_FLOAT32 if platform == "cpu" and not half else ()
     library_calls = (gpu_attention.rule_for(gpu),) if gpu else ()
     return Pipeline(
         enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
         enabled(
-            INTEGER_KERNELS,
-            (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *_FOR_PLATFORM.get(platform, ())),
+            (*INTEGER_KERNELS, *(_GPU_INTEGER_KERNELS if platform == "gpu" else ())),
+            (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *in_float32, *_FOR_PLATFORM.get(platform, ())),
             to_half,
-            (*(_CLEANUP if half or platform == "gpu" else ()), *_AFTER_HALF.get(platform, ())),
+            (*_CLEANUP, *_GPU_MASKS) if platform == "gpu" else _CLEANUP if half else (),
             library_calls,
             _JOINING,
         ),

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -17,6 +18,8 @@ from jaxgraph.ops.registry import Array, op
 
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
+
+_FEW_ROWS = 128
 
 
 def per_channel(vector: Array, rank: int, channels_last: bool) -> Array:
@@ -60,3 +63,34 @@ def conv(
         feature_group_count=groups,
     )
     return y if bias is None else y + per_channel(bias, rank, channels_last)
+
+
+@op()
+def streamed_conv(
+    x: Array,
+    filters: Array,
+    bias: Array | None = None,
+    *,
+    window: Ints,
+    strides: Ints,
+    pads: Pads,
+    dilations: Ints,
+) -> Array:
+    """Channels last, as a product of patches with `filters`, which is [out, tap... * in]."""
+    padded = jnp.pad(x, over_all_axes(pads, (0, 0), True))
+
+    def tap(position: Ints) -> Array:
+        steps = zip(position, window, padded.shape[1:], strides, dilations, strict=False)
+        cuts = [slice(i * gap, size - (n - 1 - i) * gap, step) for i, n, size, step, gap in steps]
+        return padded[:, *cuts]
+
+    patches = jnp.concatenate([tap(position) for position in np.ndindex(window)], -1)
+    rows = patches.reshape(-1, patches.shape[-1])
+    if len(rows) > _FEW_ROWS:
+        y = rows @ filters.T
+    else:
+        # XLA's CPU dot packs its right operand on every call, so the small one goes there. The
+        # barriers keep XLA from turning the product back.
+        y = lax.optimization_barrier(filters @ lax.optimization_barrier(rows.T)).T
+    y = y.reshape(*patches.shape[:-1], -1)
+    return y if bias is None else y + bias

@@ -63,7 +63,9 @@ def winograd_conv(
         return jnp.stack([_weighted_sum(row, taps) for row in b])
 
     # The barrier keeps XLA from fusing the passes, and so repeating the first for each tap.
-    columns = lax.optimization_barrier(transformed(jnp.pad(x, [(0, 0), *whole, (0, 0)]), 2, counts[1]))
+    columns = lax.optimization_barrier(
+        transformed(jnp.pad(x, [(0, 0), *whole, (0, 0)]), 2, counts[1])
+    )
     patches = transformed(columns, 2, counts[0]).reshape(len(kernel), -1, channels)
     products = jnp.matmul(patches, kernel).reshape(len(kernel), -1)
     tiles = jnp.matmul(np.kron(a, a).astype(x.dtype), products)

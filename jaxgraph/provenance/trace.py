@@ -55,9 +55,17 @@ def instruction_events(planes: Iterable[Any]) -> list[Event]:
 def _events(plane: Any) -> Iterator[Event]:
     lines = list(plane.lines)
     # A GPU's other lines are derived from its streams, and would count each kernel again.
-    for line in [line for line in lines if line.name.startswith("Stream")] or lines:
-        for event in line.events:
-            stats = dict(event.stats)
-            if "hlo_op" in stats:
-                module, track = str(stats.get("hlo_module", "")), f"{plane.name} {line.name}"
-                yield Event(module, str(stats["hlo_op"]), track, event.start_ns, event.duration_ns)
+    lines = [line for line in lines if line.name.startswith("Stream")] or lines
+    records = [(line.name, event, dict(event.stats)) for line in lines for event in line.events]
+    # A kernel that hands its work to the CPU's thread pool returns at once. A second event, which
+    # names the first as its producer, marks the end of that work.
+    ends = {stats["_c"]: event.start_ns for _, event, stats in records if _is_end(event, stats)}
+    for line_name, event, stats in records:
+        if "hlo_op" in stats:
+            duration = max(event.duration_ns, ends.get(stats.get("_p"), 0) - event.start_ns)
+            module, track = str(stats.get("hlo_module", "")), f"{plane.name} {line_name}"
+            yield Event(module, str(stats["hlo_op"]), track, event.start_ns, duration)
+
+
+def _is_end(event: Any, stats: dict[str, Any]) -> bool:
+    return "_c" in stats and event.name.startswith("end: ")

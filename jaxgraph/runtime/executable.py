@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import hashlib
@@ -23,6 +24,7 @@ from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import WeightStore, named_weights, with_unique_names
 
 _KEYS = TensorType(np.uint32, (2, 2))
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,5 +136,6 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
         compiled, weights = self._compiled or self.compile(), self._device_weights
-        with jax.enable_x64(True), jax.disable_jit(False):
+        is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        with jax.enable_x64(True), jax.disable_jit(False) if is_disabled else _NOTHING:
             return compiled(weights, dict(zip(self.inputs, inputs, strict=True)), keys)

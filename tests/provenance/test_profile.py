@@ -61,6 +61,14 @@ def test_all_stages_are_covered():
     assert profile.named_fraction == 1
 
 
+def test_a_kernel_that_runs_on_the_thread_pool_lasts_until_its_end():
+    launch = SimpleNamespace(stats=[("hlo_op", "conv"), ("_p", 7)], start_ns=100, duration_ns=5)
+    end = SimpleNamespace(name="end: conv", stats=[("_c", 7)], start_ns=900, duration_ns=1)
+    lines = [SimpleNamespace(name=f"thread {i}", events=[e]) for i, e in enumerate((launch, end))]
+    (event,) = trace.instruction_events([SimpleNamespace(name="/host:CPU", lines=lines)])
+    assert event.duration_ns == 800
+
+
 def test_on_a_gpu_only_the_streams_count():
     def line(name, duration):
         stats = [("hlo_op", "fusion.1"), ("hlo_module", "m")]

@@ -1,0 +1,88 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxgraph
+from tests.provenance.audit import faults
+from tests.support import Fixed, agree, floats, one_node, ops
+
+
+def conv(x, kernel, bias=True, constant=True, **attributes):
+    weights = floats(*kernel)
+    operands = [Fixed(weights) if constant else weights, Fixed(floats(kernel[0])) if bias else None]
+    return one_node("Conv", floats(*x), *operands, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("size", "pads", "tile"),
+    [
+        ((24, 24), [1] * 4, 4),
+        ((25, 30), [0, 2, 1, 0], 4),
+        ((13, 15), [1] * 4, 2),
+        ((14, 14), [0] * 4, 2),
+    ],
+)
+def test_winograd(size, pads, tile):
+    program = agree(*conv((2, 32, *size), (40, 32, 3, 3), bias=tile == 4, pads=pads), target="cpu")
+    assert [n.attrs["tile"] for n in program.graph if n.op == "winograd_conv"] == [tile]
+    assert faults(program) == []
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "options"),
+    [
+        ((1, 32, 24, 24), (32, 32, 3, 3), {"strides": [1, 2]}),
+        ((1, 32, 24, 24), (32, 32, 3, 3), {"dilations": [2, 1]}),
+        ((1, 64, 24, 24), (64, 32, 3, 3), {"group": 2}),
+        ((1, 32, 24, 24), (32, 32, 3, 3), {"constant": False}),
+        ((1, 32, 24, 24), (32, 32, 3, 5), {}),
+        ((1, 8, 24, 24), (32, 8, 3, 3), {}),
+        ((1, 32, 6, 6), (32, 32, 3, 3), {}),
+        ((1, 512, 4, 4), (256, 256, 3, 3), {"group": 2}),
+        ((1, 256, 4, 4), (256, 256, 3, 3), {"constant": False}),
+    ],
+)
+def test_near_misses_stay_convolutions(x, kernel, options):
+    assert "conv" in ops(agree(*conv(x, kernel, **options), target="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "options"),
+    [
+        ((1, 256, 7, 7), (256, 256, 3, 3), {"pads": [1] * 4}),
+        ((4, 256, 7, 7), (256, 256, 3, 3), {"pads": [1] * 4, "bias": False}),
+        (
+            (1, 256, 10, 9),
+            (256, 256, 3, 3),
+            {"strides": [2, 1], "dilations": [1, 2], "pads": [0, 1, 1, 0]},
+        ),
+        ((1, 1024, 6, 6), (512, 1024, 1, 1), {"strides": [2, 2]}),
+        ((2, 512, 20), (512, 512, 2), {}),
+    ],
+)
+def test_a_large_kernel_over_few_positions_is_streamed(x, kernel, options):
+    program = agree(*conv(x, kernel, **options), target="cpu")
+    assert "streamed_conv" in ops(program)
+    assert faults(program) == []
+
+
+def test_batch_sizes_share_the_transformed_kernel():
+    model, _ = conv((1, 32, 14, 14), (32, 32, 3, 3), pads=[1] * 4)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    loaded = jaxgraph.load(model)
+    one, many = (loaded.compile(dims={"batch": n}, target="cpu")._first.executable for n in (1, 16))
+    assert one.weights == many.weights
+
+
+@pytest.mark.parametrize(
+    "shapes", [((1, 32, 14, 14), (32, 32, 3, 3)), ((1, 256, 4, 4), (256, 256, 3, 3))]
+)
+def test_gradients_are_those_of_the_convolution(shapes):
+    model, feed = conv(*shapes)
+
+    def gradient(**options):
+        fn, params = jaxgraph.load(model).to_jax(target="cpu", **options)
+        return jax.jit(jax.grad(lambda p: (fn(p, feed)["out0"] ** 2).sum()))(params)["in1"]
+
+    expected = gradient(optimize=False)
+    np.testing.assert_allclose(gradient(), expected, atol=1e-5 * float(abs(expected).max()))
