@@ -33,9 +33,9 @@ test-models: $(FULL) models
 	$(BIN)/pytest -m models $(ARGS)
 
 benchmark: $(FULL) models
-	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.startup
-	$(BIN)/python -m benchmarks.symbols
+	$(BIN)/pip install --quiet openvino
+	for each in speed "speed --batch 8" startup symbols scale debugging; do \
+		$(BIN)/python -m benchmarks.$$each || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,41 +1,67 @@
-"""CPU time over ONNX Runtime's: `python -m benchmarks.speed [model ...] [--batch 8]`."""
+"""CPU time over ONNX Runtime's: `python -m benchmarks.speed [model ...] [--batch 8] [--bfloat16]`.
+
+OpenVINO joins as a second peer if it is installed.
+"""
 
 from __future__ import annotations
 
 import argparse
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
 
 import jaxgraph
 from benchmarks import timing, zoo
 
-MODELS = (
-    *("resnet50", "resnet50-bn", "resnet50-dynamo", "bert", "bert-dynamo"),
-    *("distilgpt2", "distilgpt2-dynamo", "minilm", "piper"),
-)
+FLOAT32 = ("resnet50", "bert", "distilgpt2", "minilm")
+OTHERS = ("resnet50-qdq", "minilm-quantized", "piper")
 
 
-def measure(name: str, batch: int) -> None:
-    feed = zoo.inputs(name, batch)
-    model, session = jaxgraph.load(zoo.path(name)), timing.onnx_runtime(zoo.path(name))
-    first = timing.seconds(lambda: model.run(feed, target="cpu"))
-    ours, theirs = timing.race(
-        {"ours": lambda: model.run(feed, target="cpu"), "theirs": lambda: session.run(None, feed)}
-    ).values()
-    row = f"{name:18} {ours * 1e3:8.1f} {theirs * 1e3:8.1f} {ours / theirs:6.2f} {first:8.1f}"
-    if not name.startswith("resnet50"):
-        shorter = zoo.inputs(name, batch, tokens=next(iter(feed.values())).shape[1] - 7)
-        row += f" {timing.seconds(lambda: model.run(shorter, target='cpu')):12.1f}"
-    print(row, flush=True)
+def square_product() -> tuple[Callable[[], object], int]:
+    """The machine's best GEMM, and its FLOPs."""
+    matrix, product = jax.device_put(np.ones((2048, 2048), np.float32)), jax.jit(jax.numpy.matmul)
+    return lambda: product(matrix, matrix).block_until_ready(), 2 * 2048**3
+
+
+def measure(name: str, batch: int, rounds: int, bfloat16: bool) -> None:
+    feed, path = zoo.inputs(name, batch), zoo.path(name)
+    model, session = jaxgraph.load(path), timing.onnx_runtime(path)
+    run = functools.partial(model.run, target="cpu")
+    notes = [f"first call {timing.seconds(lambda: run(feed)):.1f} s"]
+    calls = {"ORT": lambda: session.run(None, feed), "ours": lambda: run(feed)}
+    if name in FLOAT32 and bfloat16:
+        calls["bfloat16"] = lambda: run(feed, precision="bfloat16")
+        (ours,), (theirs,) = run(feed, precision="bfloat16").values(), session.run(None, feed)
+        notes.append(f"bfloat16 error {abs(ours - theirs).max() / abs(theirs).max():.1%}")
+    if name in FLOAT32 and (peer := timing.openvino(path, feed)):
+        calls["OpenVINO"] = peer
+    gemm, gemm_flops = square_product()
+    times = timing.race({**calls, "gemm": gemm}, rounds)
+
+    if name in FLOAT32:
+        # Node for node, so that the multiplications which Winograd saves still count.
+        kernels = model.compile(feed, target="cpu", optimize=False).kernels()
+        peak = gemm_flops / times["gemm"]
+        share = sum(kernel.flops for kernel in kernels) / times["ours"] / peak
+        notes.append(f"{share:.0%} of {peak / 1e9:.0f} GFLOP/s")
+    if name == "piper":
+        shorter = zoo.inputs(name, batch, tokens=121)
+        notes.append(f"a new length {timing.seconds(lambda: run(shorter)):.1f} s")
+    ratios = [f"{peer} {times[peer] / times['ORT']:.2f}" for peer in calls if peer != "ORT"]
+    print(f"{name}: ORT {times['ORT'] * 1e3:.1f} ms;", ", ".join(ratios + notes), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("models", nargs="*")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--bfloat16", action="store_true")
     arguments = parser.parse_args()
     print(timing.describe_machine())
-    print("model               ours ms   ORT ms  ratio  first s  new length s")
-    for name in arguments.models:
-        measure(name, arguments.batch)
+    for name in arguments.models or (FLOAT32 + OTHERS if arguments.batch == 1 else FLOAT32):
+        measure(name, arguments.batch, max(25 // arguments.batch, 5), arguments.bfloat16)
 
 
 if __name__ == "__main__":

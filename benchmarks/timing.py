@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
+import numpy as np
 import onnxruntime
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -28,6 +30,23 @@ def onnx_runtime(path: Path) -> onnxruntime.InferenceSession:
     # Otherwise its idle threads spin, and take the cores from whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def openvino(path: Path, feed: Mapping[str, np.ndarray]) -> Callable[[], object] | None:
+    """A call of the model in float32, for these shapes. None if OpenVINO is not installed."""
+    # Its converter reports usage over the network as it is imported. Reading ONNX needs neither.
+    sys.modules.setdefault("openvino.tools", None)  # type: ignore[arg-type]
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    try:
+        from openvino import Core
+    except ImportError:
+        return None
+    core = Core()
+    model = core.read_model(path)
+    model.reshape({name: list(array.shape) for name, array in feed.items()})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+    compiled = core.compile_model(model, "CPU", {**settings, "ENABLE_CPU_PINNING": False})
+    return lambda: compiled(dict(feed))
 
 
 def seconds(call: Callable[[], object]) -> float:

@@ -2,8 +2,8 @@
 Networks".
 
 An m x m tile of the output is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A, for the kernel g and the (m + 2)² patch d
-of the input under the tile. Summed over channels, each of the (m + 2)² products is a matrix product,
-and together they take 2.25 (m = 2) or 4 (m = 4) times fewer multiplications than the convolution.
+of the input under the tile. Summed over channels, the (m + 2)² products are matrix products,
+and they take 2.25 (m = 2) or 4 (m = 4) times fewer multiplications than the convolution.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites import pipeline, quantized
 from tests.graphs import declined, fired, imported, work
 from tests.rewrites import cases
 from tests.support import floats, ints, ops, parse
@@ -46,7 +46,8 @@ def dequantized(x, w, axis):
 
 
 def run(nodes, outputs="y"):
-    return cases.run(nodes, INPUTS, CONSTANTS, outputs)
+    # The GPU's rule for convolutions joins in, so that any machine checks its results.
+    return cases.run(nodes, INPUTS, CONSTANTS, outputs, rules=[quantized.integer_conv])
 
 
 @pytest.mark.parametrize(
