@@ -34,9 +34,8 @@ def onnx_runtime(path: Path) -> onnxruntime.InferenceSession:
 
 def openvino(path: Path, feed: Mapping[str, np.ndarray]) -> Callable[[], object] | None:
     """A call of the model in float32, for these shapes. None if OpenVINO is not installed."""
-    # Its converter reports usage over the network as it is imported. Reading ONNX needs neither.
-    sys.modules.setdefault("openvino.tools", None)  # type: ignore[arg-type]
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    # Keeps its converter from loading, which reports usage over the network and is not needed.
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     try:
         from openvino import Core
     except ImportError:

@@ -69,7 +69,8 @@ def winograd(b: Builder, root: Node) -> Outcome:
         return Declined("it has strides, dilations or groups")
     if kernel.constant is None or x.dtype != np.float32:
         return Declined("its kernel is not a float32 constant")
-    tile = _best_tile(*root.output.shape[1:3], channels=min(kernel.shape[2:]))
+    _, height, width, _ = root.output.shape
+    tile = _best_tile(height, width, channels=min(kernel.shape[2:]))
     if tile is None:
         return Declined("it has too few channels or positions to pay for the transforms")
     # The kernel grows, so `fold_constants` would leave its transform to every run.

@@ -10,7 +10,7 @@ import jax
 
 from jaxgraph.ir.graph import Graph, Node
 from jaxgraph.ir.ledger import Departure, Origin
-from jaxgraph.ir.scopes import heaviest_first, is_product
+from jaxgraph.ir.scopes import heaviest_first
 from jaxgraph.provenance import cost, hlo
 from jaxgraph.provenance.attribution import Attribution
 from jaxgraph.provenance.dataflow import Op, unique
@@ -94,9 +94,8 @@ def _stage_map(stage: CompiledStage, prefix: str, producers: Mapping[str, str]) 
     plan = Plan.of(*hlo.read(stage.unoptimized_hlo))
     positions = {id: position for position, id in enumerate(origins)}
     for token, members in scopes.items():
-        products = [id for id in members if id in origins and is_product(origins[id].op_type)]
-        others = [id for id in members if id not in products]
-        plan.share_out(token, sorted(products, key=positions.__getitem__), others)
+        in_order = sorted((id for id in members if id in origins), key=positions.__getitem__)
+        plan.share_out(token, {id: origins[id].op_type for id in in_order})
     (module,) = hlo.read(stage.hlo)
     attribution = Attribution(module, plan, lambda token: scopes.get(token, ()), output_nodes)
     kernels = []

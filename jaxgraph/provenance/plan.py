@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
+from jaxgraph.ir.scopes import is_product
 from jaxgraph.provenance.dataflow import Op, connect, flatten, unique
 from jaxgraph.provenance.hlo import Module
 from jaxgraph.provenance.opcodes import HEAVY, VIEWS
@@ -60,13 +61,22 @@ class Plan:
         fates = {token: min(found, key=order.index) for token, found in kinds.items()}
         return cls(list(planned.values()), fates)
 
-    def share_out(self, token: str, products: Sequence[str], others: Sequence[str]) -> None:
-        """In a scope with a dot for each of several products, as attention has, tell them apart."""
+    def share_out(self, token: str, op_types: Mapping[str, str]) -> None:
+        """In a scope with a dot for each of several products, as attention has, tell them apart.
+
+        `op_types` has the scope's nodes in the model's order.
+        """
         ops = [op for op in self.by_token.get(token, ()) if op.tokens == (token,)]
         dots = [op for op in ops if op.opcode in HEAVY]
-        if len(dots) == len(products) > 1:
-            for op in ops:
-                op.nodes = (products[dots.index(op)],) if op in dots else tuple(others)
+        products = [id for id, op_type in op_types.items() if is_product(op_type)]
+        if not len(dots) == len(products) > 1:
+            return
+        others = tuple(id for id in op_types if id not in products)
+        # A softmax begins with a reduction, so it has no part in the scaling and masking before it.
+        nodes = tuple(id for id in others if "Softmax" not in op_types[id]) or (products[0],)
+        for op in ops:
+            nodes = others if op.opcode == "reduce" else nodes
+            op.nodes = (products[dots.index(op)],) if op in dots else nodes
 
     def to_json(self, tokens: dict[str, int]) -> list[list[Any]]:
         index = {op: position for position, op in enumerate(self.ops)}

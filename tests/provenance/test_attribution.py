@@ -78,6 +78,7 @@ def test_the_products_of_a_recognized_attention_keep_their_own_dots():
     order = [kernel.name for kernel in program.kernels() if kernel.kind == "dot"]
     (before,), (after,) = ({*order} & {*each.kernels} for each in (first, second))
     assert order.index(before) < order.index(after)
+    assert {before, after}.isdisjoint(softmax.kernels)
 
 
 @pytest.mark.parametrize("target", TARGETS)
