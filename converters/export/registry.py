@@ -47,6 +47,9 @@ class Call:
     proto: onnx.NodeProto
     opset: int
 
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
     def __repr__(self) -> str:
         # Common subexpressions are found by this text.
         return f"{self.opset}:{self.proto.SerializeToString()!r}"

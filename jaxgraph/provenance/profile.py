@@ -69,8 +69,8 @@ class Profile:
     @property
     def named_fraction(self) -> float:
         """The share of kernel time that has ONNX nodes."""
-        named = sum(kernel.seconds for kernel in self.kernels if kernel.nodes)
-        return named / self.total_seconds if self.total_seconds else 1.0
+        unnamed = sum(kernel.seconds for kernel in self.kernels if not kernel.nodes)
+        return 1 - unnamed / self.total_seconds if unnamed else 1.0
 
     @functools.cached_property
     def by_node(self) -> dict[str, Share]:

@@ -103,6 +103,10 @@ class Executable:
     def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:
         # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
         options = {"xla_allow_excess_precision": False, **options}
+        if self.target.platform == "cpu" and jax.__version_info__ < (0, 12):
+            # With elementwise ops fused around a dot or a reduction, JAX 0.10's YNNPACK gives
+            # garbage for some constant operands, as in ONNX's DenseNet test.
+            options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
         if any(node.op == "cudnn_attention" for node in self.graph.walk()):
             options |= self.target.fused_attention.options
         try:

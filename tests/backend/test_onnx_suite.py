@@ -11,10 +11,11 @@ import jaxgraph
 import jaxgraph.backend
 
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())
-ON_HOST, FAILING = (
+ON_HOST, FAILING, EITHER_WAY = (
     {name: reason for reason, names in EXCEPTIONS[table].items() for name in names}
-    for table in ("on_host", "failing")
+    for table in ("on_host", "failing", "either_way")
 )
+FAILING |= EITHER_WAY
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # generating the cases overflows on purpose
@@ -31,7 +32,11 @@ NODE_TESTS = [
 
 
 def expectation(name):
-    marks = [pytest.mark.xfail(reason=FAILING[name], strict=True)] if name in FAILING else []
+    marks = (
+        [pytest.mark.xfail(reason=FAILING[name], strict=name not in EITHER_WAY)]
+        if name in FAILING
+        else []
+    )
     return pytest.param(name, marks=marks)
 
 

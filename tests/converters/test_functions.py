@@ -22,7 +22,8 @@ def model(nodes, *functions, outputs="y"):
 def test_ids_name_the_call():
     inner = "Inner (a) => (b) { [exp] t = Exp(a) b = Neg(t) }"
     outer = "Outer (a) => (b) { [in] t = local.Inner(a) [add] b = Add(t, a) }"
-    graph = agree(model("[call] t = local.Outer(x) y = local.Inner(t)", inner, outer), FEED).graph
+    proto = model("[call] t = local.Outer(x) y = local.Inner(t)", inner, outer)
+    graph = agree(proto, FEED, optimize=False).graph
     ids = ["call/in/exp", "call/in/Neg#1", "call/add", "Inner#1/exp", "Inner#1/Neg#1"]
     assert [symbols for _, symbols in work(graph)] == [[id] for id in ids]
     assert graph.ledger.origins["call/in/exp"].parent == "call/in"

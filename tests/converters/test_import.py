@@ -61,7 +61,7 @@ def test_outputs_may_be_inputs_initializers_or_the_same_value():
 
 
 def test_nodes_out_of_order_keep_their_positions_as_ids():
-    graph = agree(model("y = Sub(b, a) b = Exp(a) a = Neg(x)"), FEED).graph
+    graph = agree(model("y = Sub(b, a) b = Exp(a) a = Neg(x)"), FEED, optimize=False).graph
     assert work(graph) == [("neg", ["Neg#2"]), ("exp", ["Exp#1"]), ("sub", ["Sub#0"])]
 
 

@@ -31,7 +31,8 @@ def test_matmul_integer(left, right, a, b, b_zero):
 
 def test_matmul_integer_without_zero_points():
     check_op("MatMulInteger", codes(U8, 3, 7), codes(U8, 7, 2))
-    check_op("MatMulInteger", codes(U8, 3, 0), codes(U8, 0, 2))
+    # ONNX Runtime leaves an empty sum uninitialized.
+    assert_same(run("MatMulInteger", codes(U8, 3, 0), codes(U8, 0, 2)), np.zeros((3, 2), np.int32))
 
 
 @pytest.mark.parametrize("a_zero", [(3,), (2, 3, 1)])

@@ -94,7 +94,8 @@ def test_a_dump_folder(target, tmp_path):
     options = {"target": target, "optimize": False, "dump_to": tmp_path, "dump_passes": True}
     jaxgraph.load(model).compile(feed, **options)
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
-    annotated = jaxgraph.annotate(tmp_path)
+    # XLA's autotuner dumps modules of its own beside the model's.
+    annotated = {k: text for k, text in jaxgraph.annotate(tmp_path).items() if "jit_onnx" in k}
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
     assert len(annotated) > 10
     assert all("relu1" in " ".join(comments(text).values()) for text in annotated.values())

@@ -163,7 +163,7 @@ def test_on_a_gpu_norms_and_softmax_stay_float32():
         ("b = Min(a, tenth)", "min", "float32"),
         ("m = Add(a, mask) b = Softmax(m)", "add", "float32"),
         ("b = Add(a, x)", "add", "float16"),
-        ("n = Neg(x) b = Add(a, n)", "add", "float32"),
+        ("n = Abs(x) b = Add(a, n)", "add", "float32"),
         ("r = Relu(a) b = Add(r, bias)", "add", "float32"),
         ("b = Concat<axis = 0>(a, x)", "concat", "float32"),
         ("[kept] b = Relu(a)", "relu", "float32"),

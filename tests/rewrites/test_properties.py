@@ -24,11 +24,14 @@ from tests.support import oracle
 EXAMPLES = int(os.environ.get("JAXGRAPH_EXAMPLES", 0))
 
 # A seed for the model, because Hypothesis's own draws favour each choice's first option.
+# Half precision changes results on purpose, and cuDNN's attention cannot run here.
+RULES = [rule for rule in pipeline.BUILT_IN if {"policy", "gpu"}.isdisjoint(rule.parameters)]
+
 models = st.integers(0, 2**32).map(random.Random).map(random_model)
 all_but_some = st.builds(
     lambda order, skipped: order[skipped:],
-    st.permutations(pipeline.BUILT_IN),
-    st.integers(0, len(pipeline.BUILT_IN)) | st.integers(0, 5),
+    st.permutations(RULES),
+    st.integers(0, len(RULES)) | st.integers(0, 5),
 )
 schedules = st.lists(all_but_some, min_size=1, max_size=3) | st.sampled_from(
     [list(pipeline.passes(platform)) for platform in ("cpu", "gpu")]

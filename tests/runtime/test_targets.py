@@ -30,7 +30,8 @@ def test_a_gpu_that_is_not_here_gives_its_real_hlo(target):
 @pytest.mark.gpu_compiler
 def test_the_pipeline_is_chosen_for_the_target():
     assert ops(compiled(residual, "h100")).count("conv") == 3
-    assert ops(compiled(residual, "cpu")).count("conv") == 1
+    on_cpu = ops(compiled(residual, "cpu"))
+    assert (on_cpu.count("conv"), on_cpu.count("winograd_conv")) == (0, 1)
 
 
 @pytest.mark.gpu_compiler
