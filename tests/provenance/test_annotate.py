@@ -103,7 +103,7 @@ def test_a_dump_folder(target, tmp_path):
     lost = "relu1" if target == "h100" else "flat"
     (final,) = [text for name, text in annotated.items() if "after_optimizations" in name]
     culprit = re.search(rf"the pass (\S+) dropped the names of .*\b{lost}\b", final)[1]
-    steps = [path for path in sorted(before) if re.search(r"\.\d{4}\.", path.name)]
+    steps = [path for path in sorted(before) if re.search(r"jit_onnx\w+\.\d{4}\.", path.name)]
     raw = [(path.name, before[path].decode()) for path in steps]
     last = max(i for i, (_, text) in enumerate(raw) if f"onnx[{lost}]" in text)
     assert f".after_{culprit}." in raw[last + 1][0]
