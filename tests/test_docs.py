@@ -36,7 +36,7 @@ def examples():
         yield pytest.param(blocks, id=notebook.name)
 
 
-@pytest.mark.parametrize("blocks", examples())
+@pytest.mark.parametrize("blocks", list(examples()))
 def test_the_examples_run(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(demo_network.build(), "demo.onnx")
