@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jaxgraph.errors import Error, PerformanceWarning
 
 if TYPE_CHECKING:
+    from jaxgraph.converters.export.weights import write_weights
     from jaxgraph.model import Model, load
     from jaxgraph.program import Program
     from jaxgraph.provenance.comparison import diff
@@ -26,6 +27,7 @@ __all__ = [
     "annotate",
     "diff",
     "load",
+    "write_weights",
 ]
 
 # Imported on first use, so that the command's help does not wait for JAX.
@@ -36,6 +38,7 @@ _HOMES = {
     "annotate": "provenance.dumps",
     "diff": "provenance.comparison",
     "load": "model",
+    "write_weights": "converters.export.weights",
 }
 _SUBMODULES = ("backend", "ir", "rewrites")
 

@@ -15,6 +15,7 @@ from jaxgraph.converters.importer import NodeError
 from jaxgraph.converters.source import SourceModel, walk
 from jaxgraph.converters.staging import DataType, types_of
 from jaxgraph.converters.support import Dialect
+from jaxgraph.display import Displayed
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.functional import PureFunction
 from jaxgraph.inputs import Interface
@@ -29,6 +30,7 @@ from jaxgraph.stages import Stages
 if TYPE_CHECKING:
     from jaxgraph.debug.diagnosis import Diagnosis
     from jaxgraph.debug.findings import Verification
+    from jaxgraph.flax_module import OnnxModule
 
 _PROGRAMS_KEPT = 32
 
@@ -49,7 +51,7 @@ def load(
     return Model(read_model(source, ops), Dialect(ops))
 
 
-class Model:
+class Model(Displayed):
     """Made by `load`. Its programs share one copy of the weights, and threads may share it."""
 
     def __init__(self, source: SourceModel, dialect: Dialect) -> None:
@@ -167,6 +169,12 @@ class Model:
         self._require_nodes(options.keep_float32)
         function = PureFunction(self._source.graph, self._dialect, options)
         return function, function.params()
+
+    def to_flax(self, **compile_options: Any) -> OnnxModule:
+        """A `flax.nnx.Module` that is called with the inputs mapping, and has `to_jax`'s params."""
+        from jaxgraph.flax_module import OnnxModule  # Flax takes a while to import
+
+        return OnnxModule(*self.to_jax(**compile_options))
 
     @staticmethod
     def _checked(options: Mapping[str, Any]) -> Options:

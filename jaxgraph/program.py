@@ -16,6 +16,7 @@ from jaxgraph.cache import Cache
 from jaxgraph.converters.export import export
 from jaxgraph.converters.source import SourceModel
 from jaxgraph.converters.staging import DataType, Frontier, type_of
+from jaxgraph.display import Displayed
 from jaxgraph.errors import Error
 from jaxgraph.inputs import Interface
 from jaxgraph.ir.builder import NodeBuilder
@@ -34,11 +35,12 @@ from jaxgraph.stages import Caller, Stage, Stages, Stopwatch
 
 if TYPE_CHECKING:
     from jaxgraph.debug.records import Dump
+    from jaxgraph.views.explorer import Report
 
 _ARRAYS = (np.ndarray, jax.Array)
 
 
-class Program:
+class Program(Displayed):
     """Made by `Model.compile`.
 
     Where shapes depend on data, the later stages are compiled as a run reaches them. What a
@@ -90,12 +92,13 @@ class Program:
     def graph(self) -> Graph:
         """The optimized IR. Several stages are the bodies of one `stage` node each."""
         stages = self._compiled_stages()
-        if len(stages) == 1:
-            return stages[0].imported.graph
-        builder = NodeBuilder(Graph())
-        for index, stage in enumerate(stages):
-            builder.node("stage", (), {"index": index}, (), bodies=[stage.imported.graph])
-        return builder.graph
+        graph = stages[0].imported.graph
+        if len(stages) > 1:
+            builder = NodeBuilder(graph := Graph())
+            for index, stage in enumerate(stages):
+                builder.node("stage", (), {"index": index}, (), bodies=[stage.imported.graph])
+        graph._source_map = self.source_map
+        return graph
 
     def stablehlo(self) -> str:
         """What JAX handed to XLA, with the ONNX names in its locations."""
@@ -129,6 +132,15 @@ class Program:
         events, wall_seconds = trace.record(run, runs)
         executables = tuple(stage.executable.for_profiling() for stage in self._compiled_stages())
         return Profile(self._source_map(executables), events, wall_seconds, runs)
+
+    def report(self, path: PathLike | None = None, *, profile: Profile | None = None) -> Report:
+        """The explorer, which links the ONNX nodes, the IR, StableHLO and XLA's HLO.
+
+        A notebook shows it inline. Given a `path`, it is also written there as one HTML file.
+        """
+        from jaxgraph.views.explorer import report
+
+        return report(self, path, profile)
 
     def to_onnx(self, path: PathLike | None = None) -> onnx.ModelProto:
         """The graph for the compiled shapes, after the rules that suit any target.

@@ -7,12 +7,13 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgraph import progress
 from jaxgraph.cache import Cache
 from jaxgraph.converters import host, host_loops
 from jaxgraph.converters.source import SourceNode
@@ -124,8 +125,12 @@ class Stages:
     def get(
         self, frontier: Frontier, types: Mapping[str, DataType], answers: Answers, cause: str = ""
     ) -> Stage:
+        def make() -> Stage:
+            with progress.compiling() as begin:
+                return self._compile(frontier, types, answers, cause, begin)
+
         key = frontier.key, tuple(types[name] for name in frontier.inputs), answers_key(answers)
-        stage = self._cache.get(key, lambda: self._compile(frontier, types, answers, cause))
+        stage = self._cache.get(key, make)
         self.latest[frontier.position, *frontier.answers, *answers] = stage
         return stage
 
@@ -168,13 +173,26 @@ class Stages:
             values.update(zip(filter(None, source.outputs), results, strict=True))
 
     def _compile(
-        self, frontier: Frontier, types: Mapping[str, DataType], answers: Answers, cause: str
+        self,
+        frontier: Frontier,
+        types: Mapping[str, DataType],
+        answers: Answers,
+        cause: str,
+        begin: Callable[[str], None],
     ) -> Stage:
         options, seconds = self._options, dict[str, float]()
-        with _timed(seconds, "import"):
+
+        @contextlib.contextmanager
+        def timed(phase: str) -> Iterator[None]:
+            begin(phase)
+            start = time.perf_counter()
+            yield
+            seconds[phase] = time.perf_counter() - start
+
+        with timed("import"):
             imported = import_stage(frontier, types, answers, self._dialect)
         self._admit([node for node in imported.host_nodes if not node.source.subgraphs])
-        with _timed(seconds, "rewrite"):
+        with timed("rewrite"):
             self._rewrite(imported.graph)
         executable = Executable(
             imported.graph,
@@ -185,9 +203,9 @@ class Stages:
         )
         stage = Stage(imported, executable, seconds)
         if not stage.is_empty and self._compiles_ahead:
-            with _timed(seconds, "lower"):
+            with timed("lower"):
                 executable.lower()
-            with _timed(seconds, "compile"):
+            with timed("compile"):
                 executable.compile(options.dump)
             self._count_variant(frontier, cause)
             for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():
@@ -222,10 +240,3 @@ class Stages:
 def _warn(message: str) -> None:
     log.info("%s", message)
     warnings.warn(message, PerformanceWarning, stacklevel=2)
-
-
-@contextlib.contextmanager
-def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds[phase] = time.perf_counter() - start

@@ -7,11 +7,12 @@ outside is an operand of its owner and an input of its own, so captures are ordi
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxgraph.display import Displayed
 from jaxgraph.ir import printer
 from jaxgraph.ir.constants import Constant, Literal
 from jaxgraph.ir.ledger import Ledger
@@ -114,13 +115,14 @@ class Node:
         return f"<{self.op} {list(self.symbols)}>"
 
 
-class Graph:
+class Graph(Displayed):
     def __init__(self, ledger: Ledger | None = None) -> None:
         self.ledger = ledger or Ledger()
         self.inputs: list[Value] = []
         self._nodes: dict[Node, None] = {}
         # The outputs are this node's operands, which makes them uses like any other.
         self._return = Node(self, "return", (), {}, ())
+        self._source_map: Callable[[], Any] | None = None  # set by the program that compiled it
 
     def add_input(self, type: TensorType, name: str | None = None) -> Value:
         value = Value(type, self, None)
@@ -189,6 +191,15 @@ class Graph:
             twin_value.tensors.update(value.tensors)
         graph.outputs = [twins[value] for value in self.outputs]
         return graph
+
+    def draw(self, around: str | None = None, *, radius: int = 2) -> Any:
+        """A `graphviz.Digraph` of the nodes within `radius` steps of an ONNX node, or of all.
+
+        In a program's graph, the nodes of one kernel are one cluster.
+        """
+        from jaxgraph.views.drawing import draw
+
+        return draw(self, around, radius, self._source_map and self._source_map())
 
     def __str__(self) -> str:
         return printer.listing(self)
