@@ -9,24 +9,21 @@ from jaxgraph.ir.graph import Node
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.folding import evaluate, recipes_for
 from jaxgraph.ops.registry import OPS
-from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.pattern import AnyNode, Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 # A folded constant has at most this many elements, or as many as its operands have together.
 FOLDING_CAP = 4096
 
 
-@rule(Op(None))
+@rule(AnyNode(unused=True))
 def dead_code(b: Builder, root: Node) -> Outcome:
     """Delete a node whose results nothing uses."""
-    for value in root.outputs:
-        if value.uses:
-            return None
     b.discard(root)
     return {}
 
 
-@rule(Op(None))
+@rule(AnyNode())
 def common_subexpression(b: Builder, root: Node, memo: dict[Any, Node]) -> Outcome:
     """Compute once what two nodes compute alike. Random ops are independent draws."""
     if root.is_constant or root.bodies or OPS[root.op].random:
@@ -52,7 +49,7 @@ def _spelling(node: Node) -> str:
     return repr(sorted(node.attrs.items()))
 
 
-@rule(Op(None), exact=False)
+@rule(AnyNode(constants=True), exact=False)
 def fold_constants(b: Builder, root: Node) -> Outcome:
     """Evaluate an op on literals now, and turn an op on weights into a recipe."""
     # A quantized tensor stays one for export and for the integer kernels. A scalar is a parameter.

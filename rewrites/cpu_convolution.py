@@ -15,6 +15,7 @@ from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.shapes import rearranged
 
 # Measured on ResNet-50's layers.
 _FEWEST_CHANNELS = 32
@@ -34,7 +35,7 @@ def pointwise_conv_as_dot(b: Builder, root: Node) -> Outcome:
     if set(root.attrs["strides"]) != {1}:
         steps = (1, *root.attrs["strides"], 1)
         x = b.slice(x, ranges=[(0, dim, step) for dim, step in zip(x.shape, steps, strict=True)])
-    y = b.matmul(x, b.reshape(kernel, shape=kernel.shape[-2:]))
+    y = b.matmul(x, rearranged(b, "reshape", kernel, shape=kernel.shape[-2:]))
     return b.add(y, *bias) if bias else y
 
 

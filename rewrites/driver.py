@@ -15,7 +15,7 @@ from jaxgraph.ir.ledger import Decline
 from jaxgraph.ir.verify import InvalidGraphError
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.index import Index
-from jaxgraph.rewrites.pattern import Match, Op
+from jaxgraph.rewrites.pattern import AnyNode, Match, Op
 from jaxgraph.rewrites.rules import Declined, Rule
 
 _APPLICATIONS_PER_NODE = 50
@@ -29,53 +29,61 @@ def run_pass(graph: Graph, rules: Sequence[Rule], stop_after: int | None = None)
 
 class _Pass:
     def __init__(self, graph: Graph, rules: Sequence[Rule], stop_after: int | None) -> None:
-        self._graph, self._index = graph, Index(rules)
+        self._graph = graph
+        pairs = [(rule, pattern) for rule in rules for pattern in rule.patterns]
+        self._index = Index(pairs)
+        self._far_sighted = Index(pair for pair in pairs if not isinstance(pair[1], AnyNode))
         self._stop_after = math.inf if stop_after is None else stop_after
         self._applications = graph.ledger.applications
         self._memos: dict[Rule, dict[Any, Any]] = collections.defaultdict(dict)
         self._declines: dict[tuple[Node, Rule], str] = {}
+        self._builder = Builder(graph)
 
     def run(self) -> None:
+        start = len(self._applications)
         nodes = list(self._graph.walk())
-        cap = len(self._applications) + _APPLICATIONS_PER_NODE * (len(nodes) + 10)
-        # An edit requeues its neighbours. A pattern can be deeper than that, hence the sweeps.
-        while self._sweep(nodes, cap):
-            nodes = list(self._graph.walk())
+        cap = start + _APPLICATIONS_PER_NODE * (len(nodes) + 10)
+        self._sweep(nodes, self._index, cap)
+        # An edit requeues its neighbours. A pattern can be deeper than that, hence more sweeps.
+        while len(self._applications) > start:
+            start = len(self._applications)
+            self._sweep(list(self._graph.walk()), self._far_sighted, cap)
         for (node, rule), reason in self._declines.items():
             if node.is_live:
                 self._graph.ledger.declines[Decline(rule.name, tuple(node.symbols), reason)] = None
 
-    def _sweep(self, nodes: list[Node], cap: int) -> bool:
-        start = len(self._applications)
-        worklist = dict.fromkeys(reversed(nodes))  # a stack that holds each node once
+    def _sweep(self, nodes: list[Node], index: Index, cap: int) -> None:
+        # A stack that holds each node once, with the index of the rules to try there.
+        worklist = dict.fromkeys(_worth_a_visit(nodes), index)
         while worklist and len(self._applications) < self._stop_after:
-            node, _ = worklist.popitem()
-            if node.is_live and (touched := self._visit(node)):
-                worklist.update(dict.fromkeys(reversed(touched)))
+            node, index = worklist.popitem()
+            if not (node.is_live and (candidates := index.candidates(node))):
+                continue
+            if touched := self._visit(node, candidates):
+                worklist.update(dict.fromkeys(_worth_a_visit(touched), self._index))
             if len(self._applications) > cap:
                 names = dict.fromkeys(each.rule for each in self._applications[-20:])
                 raise Error(f"the rules do not converge: {', '.join(names)} keep firing")
-        return len(self._applications) > start
 
-    def _visit(self, node: Node) -> list[Node]:
-        if node.is_constant and node.outputs[0].uses:  # no rule has work at a constant in use
-            return []
-        if not (candidates := self._index.candidates(node)):
-            return []
-        builder, start = Builder(node.graph), Match({"root": node}, ())
-        bare = (Match(start.bindings, (node,)),)
+    def _visit(self, node: Node, candidates: list[tuple[Rule, Op]]) -> list[Node]:
+        start = Match({"root": node}, (node,))
         for rule, pattern in candidates:
-            # Most visits try only rules for any op, and those need no matching.
-            is_bare = type(pattern) is Op and not pattern.operands and pattern.name is None
-            for match in bare if is_bare else pattern.match_node(node, start):
+            # The index has checked the op, which is all that a bare pattern asks for.
+            is_bare = not pattern.operands and pattern.name is None
+            matches = (start,) if is_bare else pattern.match_node(node, Match(start.bindings, ()))
+            for match in matches:
+                if (builder := self._builder).graph is not node.graph:
+                    builder = self._builder = Builder(node.graph)
                 try:
-                    if (touched := self._apply(builder, rule, node, match)) is not None:
-                        return touched
+                    touched = self._apply(builder, rule, node, match)
                 except InvalidGraphError as error:
                     raise InvalidGraphError(f"the rule {rule.name} at {node!r}: {error}") from error
                 if builder.fresh or builder.discarded or builder.symbols:
-                    builder.abandon()
-                    builder = Builder(node.graph)
+                    if touched is None:
+                        builder.abandon()
+                    self._builder = Builder(node.graph)
+                if touched is not None:
+                    return touched
         return []
 
     def _apply(self, builder: Builder, rule: Rule, root: Node, match: Match) -> list[Node] | None:
@@ -94,12 +102,19 @@ class _Pass:
         return replace(builder, _replacements(root, outcome), rule=rule.name, matched=match.nodes)
 
 
+def _worth_a_visit(nodes: list[Node]) -> list[Node]:
+    """Last first. No rule has work at a constant that is in use."""
+    return [node for node in reversed(nodes) if not (node.is_constant and node.outputs[0].uses)]
+
+
 def _replacements(
     root: Node, outcome: Value | Sequence[Value] | Mapping[Value, Value]
 ) -> Mapping[Value, Value]:
-    if isinstance(outcome, Mapping):
-        return outcome
-    values = outcome if isinstance(outcome, Sequence) else [outcome]
+    values: Any = [outcome] if type(outcome) is Value else outcome
+    if isinstance(values, Mapping):
+        return values
+    if not isinstance(values, Sequence):
+        values = [values]
     if len(values) != len(root.outputs):
         raise InvalidGraphError(f"it returned {len(values)} values for {len(root.outputs)} results")
     return dict(zip(root.outputs, values, strict=True))

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jaxgraph.ir.graph import Node
 from jaxgraph.ops.registry import OPS
-from jaxgraph.rewrites.pattern import AnyOf, Const, Op, Pattern, Scalar
+from jaxgraph.rewrites.pattern import AnyNode, AnyOf, Const, Op, Pattern, Scalar
 from jaxgraph.rewrites.rules import Rule
 
 _Sources = Sequence[str | None]  # for each operand, its producer's op, or None for an input
+_CONSTANTS = {"literal", "weight"}
 
 
 class Index:
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._pairs = [(rule, pattern) for rule in rules for pattern in rule.patterns]
-        self._found: dict[tuple[str | None, ...], list[tuple[Rule, Op]]] = {}
+    def __init__(self, pairs: Iterable[tuple[Rule, Op]]) -> None:
+        self._pairs = list(pairs)
+        self._found: dict[tuple[Any, ...], list[tuple[Rule, Op]]] = {}
 
     def candidates(self, node: Node) -> list[tuple[Rule, Op]]:
         """In the order of the rules."""
-        sources = [value.producer.op if value.producer else None for value in node.inputs]
-        key = (node.op, *sources)
-        if key not in self._found:
-            self._found[key] = [pair for pair in self._pairs if _fits(pair[1], node.op, sources)]
-        return self._found[key]
+        sources = [value.producer and value.producer.op for value in node.inputs]
+        key = (node.op, node.is_used, *sources)
+        found = self._found.get(key)
+        if found is None:
+            found = [pair for pair in self._pairs if _fits(pair[1], node, sources)]
+            self._found[key] = found
+        return found
 
 
-def _fits(pattern: Op, op: str, sources: _Sources) -> bool:
+def _fits(pattern: Op, node: Node, sources: _Sources) -> bool:
+    op = node.op
+    if isinstance(pattern, AnyNode):
+        has_constants = set(sources) <= _CONSTANTS
+        return not (pattern.unused and node.is_used) and (has_constants or not pattern.constants)
     if pattern.ops is not None and op not in pattern.ops:
         return False
     if len(pattern.operands) != len(sources) or not sources:
@@ -40,4 +48,4 @@ def _may_match(pattern: Pattern | str, source: str | None) -> bool:
         return source is not None and (pattern.ops is None or source in pattern.ops)
     if isinstance(pattern, AnyOf):
         return any(_may_match(option, source) for option in pattern.options)
-    return source in ("literal", "weight") or not isinstance(pattern, Const | Scalar)
+    return source in _CONSTANTS or not isinstance(pattern, Const | Scalar)

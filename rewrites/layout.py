@@ -7,6 +7,8 @@ so no symbols spread.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
-from jaxgraph.rewrites.shapes import keeps_order
+from jaxgraph.rewrites.shapes import keeps_order, rearranged
 
 _ELEMENTWISE = [name for name, definition in OPS.items() if definition.elementwise]
 _REDUCTIONS = [name for name in OPS if name.startswith("reduce_")]
@@ -26,12 +28,16 @@ _ALONG_AXES = [
     *("concat", "flip", "pad", "repeat", "resample", "slice", "split"),
     *("cumulative_prod", "cumulative_sum", "group_norm"),
 ]
+# A twin that we made is among a value's newest uses. To search them all would be quadratic.
+_USES_SEARCHED = 32
 
 
+@functools.cache
 def _to_last(rank: int) -> Permutation:
     return (0, *range(2, rank), 1)
 
 
+@functools.cache
 def _to_first(rank: int) -> Permutation:
     return invert(_to_last(rank))
 
@@ -43,8 +49,12 @@ def channels_last(b: Builder, root: Node) -> Outcome:
         return None
     x, *rest = root.inputs
     if root.op == "conv":
-        rest[0] = b.transpose(rest[0], perm=(*range(2, x.rank), 1, 0))
-    x = b.transpose(x, perm=_to_last(x.rank))
+        rest[0] = rearranged(b, "transpose", rest[0], perm=(*range(2, x.rank), 1, 0))
+    # A transpose of the model's own is left for `merge_transposes`, which hands its name on.
+    if x.producer is not None and _is_to_first(x) and not x.producer.symbols:
+        x = x.producer.inputs[0]
+    else:
+        x = b.transpose(x, perm=_to_last(x.rank))
     y = b.emit(root.op, x, *rest, like=root, **{**root.attrs, "channels_last": True})
     return b.transpose(y, perm=_to_first(x.rank))
 
@@ -55,7 +65,7 @@ def kernel_outputs_first(b: Builder, root: Node) -> Outcome:
     if not root.attrs["channels_last"] or root.attrs.get("outputs_first"):
         return None
     x, kernel, *bias = root.inputs
-    kernel = b.transpose(kernel, perm=(x.rank - 1, *range(x.rank - 1)))
+    kernel = rearranged(b, "transpose", kernel, perm=(x.rank - 1, *range(x.rank - 1)))
     return b.conv(x, kernel, *bias, like=root, **root.attrs, outputs_first=True)
 
 
@@ -122,7 +132,8 @@ def _twin(value: Value, rank: int) -> Value | None:
         return value.producer.inputs[0]
     # At rank 3 the two transposes are one, so an op would turn back and forth for ever.
     perm = _to_last(rank)
-    users = (user for user, _ in reversed(value.uses) if user.op == "transpose" and rank > 3)
+    newest = itertools.islice(reversed(value.uses), _USES_SEARCHED)
+    users = (user for user, _ in newest if user.op == "transpose" and rank > 3)
     return next((user.output for user in users if user.attrs["perm"] == perm), None)
 
 

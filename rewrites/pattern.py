@@ -72,6 +72,17 @@ class Op(Pattern):
                 yield from self._match_operands(values, index + 1, extended)
 
 
+class AnyNode(Op):
+    """For a rule that looks no further than the node's own edges, and so needs only one sweep.
+
+    It can be held to the nodes that are `unused`, or to those whose operands are `constants`.
+    """
+
+    def __init__(self, *, unused: bool = False, constants: bool = False) -> None:
+        super().__init__(None)
+        self.unused, self.constants = unused, constants
+
+
 @dataclass(frozen=True)
 class Const(Pattern):
     """A literal or a weight."""

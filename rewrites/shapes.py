@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
+from jaxgraph.ir.constants import Recipe, weight_name
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import compose
 from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.registry import result_types
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Outcome, rule
 
@@ -17,16 +21,46 @@ def keeps_order(shape: Sequence[int], perm: Sequence[int]) -> bool:
     return moved == sorted(moved)
 
 
-@rule(Op("reshape", Op("reshape", "x")))
-def merge_reshapes(b: Builder, root: Node, x: Value) -> Outcome:
+def rearranged(b: Builder, op: str, x: Value, **attrs: Any) -> Value:
+    """A reshape or transpose. That of a weight is a recipe at once, which saves a rewrite."""
+    if x.constant is None or not weight_name(x.constant):
+        return b.emit(op, x, **attrs)
+    (type,) = result_types(op, attrs, [x.type])
+    return b.constant(Recipe(op, attrs, [x.constant], type))
+
+
+def run_ending_at(last: Node) -> list[Node]:
+    """The nodes of one op that feed each other, first to last. Empty if the run goes on.
+
+    Merged a pair at a time, a run of n nodes would hand its symbols on n times.
+    """
+    uses = last.output.uses
+    if len(uses) == 1 and (user := next(iter(uses))[0]).op == last.op and user.is_used:
+        return []
+    run = [last]
+    while (node := run[-1].inputs[0].producer) is not None and node.op == last.op:
+        # One with other users gives its symbols only if the pattern matched it.
+        if len(node.output.uses) > 1:
+            return (run if len(run) > 1 else [last, node])[::-1]
+        run.append(node)
+    return run[::-1]
+
+
+@rule(Op("reshape", Op("reshape")))
+def merge_reshapes(b: Builder, root: Node) -> Outcome:
     """reshape(reshape(x)) -> reshape(x), or x."""
+    if not (run := run_ending_at(root)):
+        return None
+    x = run[0].inputs[0]
     return x if x.type == root.output.type else b.reshape(x, shape=root.output.shape)
 
 
-@rule(Op("transpose", Op("transpose", "x", name="inner")))
-def merge_transposes(b: Builder, root: Node, inner: Node, x: Value) -> Outcome:
+@rule(Op("transpose", Op("transpose")))
+def merge_transposes(b: Builder, root: Node) -> Outcome:
     """transpose(transpose(x)) -> transpose(x), or x."""
-    perm = compose(inner.attrs["perm"], root.attrs["perm"])
+    if not (run := run_ending_at(root)):
+        return None
+    x, perm = run[0].inputs[0], functools.reduce(compose, [node.attrs["perm"] for node in run])
     return x if list(perm) == sorted(perm) else b.transpose(x, perm=perm)
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import bisect
 import itertools
 
-from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.graph import Node
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.shapes import run_ending_at
 
 
 def _bounds(indices: range) -> tuple[int, int, int]:
@@ -17,11 +18,16 @@ def _bounds(indices: range) -> tuple[int, int, int]:
     return indices[0], indices[-1] + 1, indices.step if len(indices) > 1 else 1
 
 
-@rule(Op("slice", Op("slice", "x", name="inner")))
-def merge_slices(b: Builder, root: Node, inner: Node, x: Value) -> Outcome:
+@rule(Op("slice", Op("slice")))
+def merge_slices(b: Builder, root: Node) -> Outcome:
     """slice(slice(x)) -> slice(x)."""
-    pairs = zip(inner.attrs["ranges"], root.attrs["ranges"], strict=True)
-    return b.slice(x, ranges=[_bounds(range(*first)[slice(*then)]) for first, then in pairs])
+    if not (run := run_ending_at(root)):
+        return None
+    x = run[0].inputs[0]
+    kept = list(map(range, x.shape))
+    for node in run:
+        kept = [each[slice(*then)] for each, then in zip(kept, node.attrs["ranges"], strict=True)]
+    return b.slice(x, ranges=list(map(_bounds, kept)))
 
 
 @rule(Op("slice", Op("concat", name="concat")))

@@ -7,7 +7,7 @@ of the replacement values). The cost is the size of the edit, never of the graph
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Node, Value
@@ -34,7 +34,7 @@ def replace(
     _check(builder, replacements)
     ledger, fresh = builder.graph.ledger, builder.fresh
     discard = [*discard, *builder.discarded]
-    replaced = dict.fromkeys(_unique(old.producer for old in replacements))
+    replaced = _unique([old.producer for old in replacements])
 
     redirected = [user for old, new in replacements.items() for user in _redirect(old, new, fresh)]
     died = _delete_unused([*replaced, *fresh], spare=set(discard))
@@ -49,10 +49,10 @@ def replace(
         for node in _unique([*reversed(died), *bypassed, *replaced])
         if node not in excluded and (node in replaced or not node.is_constant)
     ]
-    results = _unique(new.producer for new in replacements.values())
+    results = _unique([new.producer for new in replacements.values()])
     recipients = [
         node
-        for node in _unique([*(node for node in built if not node.is_constant), *results])
+        for node in _unique([*[node for node in built if not node.is_constant], *results])
         if fresh.get(node) is None and node.is_live
     ]
 
@@ -69,11 +69,12 @@ def replace(
         _depart(ledger, donors, "folded", rule)
     # A constant that was part of a donor, such as the zero of its add, shares the donor's fate.
     constants = [node for node in died if node.is_constant]
-    ids = [id for node in constants for id in node.symbols.working if id not in gift]
-    ledger.depart(ids, "folded", rule)
-    _depart(ledger, dead, "dead", rule)
-    involved = [*donors, *(fresh[node] or node for node in built), *dead]
-    ledger.record(rule, (id for node in involved for id in node.symbols.working))
+    if ids := [id for node in constants for id in node.symbols.working if id not in gift]:
+        ledger.depart(ids, "folded", rule)
+    if dead:
+        _depart(ledger, dead, "dead", rule)
+    involved = [*donors, *[fresh[node] or node for node in built], *dead]
+    ledger.record(rule, [id for node in involved for id in node.symbols.working])
 
     if owners := [node for node in (*died, *dead) if node.bodies]:
         _empty_bodies(owners, built)
@@ -106,8 +107,8 @@ def _check(builder: NodeBuilder, replacements: Mapping[Value, Value]) -> None:
             raise InvalidGraphError(f"a value of type {new.type} cannot replace one of {old.type}")
 
 
-def _unique(nodes: Iterable[Node | None]) -> list[Node]:
-    return [node for node in dict.fromkeys(nodes) if node is not None]
+def _unique(nodes: Iterable[Node | None]) -> dict[Node, None]:
+    return {node: None for node in nodes if node is not None}
 
 
 def _redirect(old: Value, new: Value, fresh: Mapping[Node, object]) -> list[Node]:
@@ -130,7 +131,7 @@ def _delete_unused(nodes: Iterable[Node], spare: set[Node] | None = None) -> lis
     deleted, stack = [], list(nodes)
     while stack:
         node = stack.pop()
-        if node.is_live and not node.is_used and not (spare and node in spare):
+        if not node.is_used and node.is_live and not (spare and node in spare):
             node.graph._detach(node)
             deleted.append(node)
             stack.extend(node.producers)
@@ -140,6 +141,8 @@ def _delete_unused(nodes: Iterable[Node], spare: set[Node] | None = None) -> lis
 def _bypassed(matched: Sequence[Node], built: list[Node], results: Iterable[Value]) -> list[Node]:
     """The matched nodes that live on for other users, but no longer feed the replacement."""
     inner = {node: None for node in matched if node.is_live and not node.is_constant}
+    if not inner:
+        return []
     feeding = [value.producer for value in results]
     feeding += [producer for node in built for producer in node.producers]
     while feeding:
@@ -151,11 +154,13 @@ def _bypassed(matched: Sequence[Node], built: list[Node], results: Iterable[Valu
 
 
 def _only_passes_on(
-    donors: list[Node], results: Iterable[Value], fresh: Mapping[Node, object]
+    donors: list[Node], results: Collection[Value], fresh: Mapping[Node, object]
 ) -> bool:
     """Whether the donors did nothing, their result being one of their own operands."""
-    operands = {value for donor in donors for value in donor.inputs}
-    return all(value in operands and value.producer not in fresh for value in results)
+    for value in results:
+        if value.producer in fresh:
+            return False
+    return {value for donor in donors for value in donor.inputs}.issuperset(results)
 
 
 def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:

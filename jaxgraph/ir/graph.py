@@ -66,7 +66,7 @@ class Value:
 
 
 class Node:
-    __slots__ = ("attrs", "bodies", "graph", "inputs", "op", "outputs", "symbols")
+    __slots__ = ("attrs", "bodies", "graph", "inputs", "is_constant", "op", "outputs", "symbols")
 
     def __init__(
         self,
@@ -79,8 +79,9 @@ class Node:
         symbols: Iterable[str] = (),
     ) -> None:
         self.graph, self.op, self.attrs = graph, op, attrs
+        self.is_constant = op == "literal" or op == "weight"
         self.inputs = list(inputs)
-        self.outputs = tuple(Value(type, graph, self) for type in types)
+        self.outputs = tuple([Value(type, graph, self) for type in types])
         self.bodies = tuple(bodies)
         self.symbols = Symbols(symbols)
         for position, value in enumerate(self.inputs):
@@ -92,12 +93,9 @@ class Node:
         return value
 
     @property
-    def is_constant(self) -> bool:
-        return self.op == "literal" or self.op == "weight"
-
-    @property
     def is_used(self) -> bool:
-        return any(value.uses for value in self.outputs)
+        outputs = self.outputs
+        return bool(outputs[0].uses) if len(outputs) == 1 else any(v.uses for v in outputs)
 
     @property
     def is_live(self) -> bool:
@@ -153,19 +151,19 @@ class Graph(Displayed):
 
     def __iter__(self) -> Iterator[Node]:
         """Producers before users, else oldest first, with constants just before their first use."""
-        order: list[Node] = []
-        seen: set[Node] = set()
-        for root in sorted(self._nodes, key=lambda node: node.is_constant):
-            stack = [(root, False)]
-            while stack:
-                node, is_ready = stack.pop()
-                if is_ready:
-                    order.append(node)
-                elif node not in seen:
-                    seen.add(node)
-                    stack.append((node, True))
-                    stack.extend((producer, False) for producer in reversed(node.producers))
-        return iter(order)
+        placed: dict[Node, None] = {}
+        entered: set[Node] = set()  # so that a cycle, which `verify` reports, ends the search
+        stack = [node for node in reversed(self._nodes) if not node.is_constant]
+        while stack:
+            node = stack[-1]
+            if node in entered:
+                placed[stack.pop()] = None
+                continue
+            entered.add(node)
+            for value in reversed(node.inputs):
+                if value.producer is not None and value.producer not in entered:
+                    stack.append(value.producer)
+        return iter(placed | self._nodes)
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in bodies too."""

@@ -16,7 +16,7 @@ class Symbols(MutableSet[str]):
     _works: dict[str, bool]
 
     def __init__(self, ids: Iterable[str] = ()) -> None:
-        self._works = dict(ids._works) if isinstance(ids, Symbols) else dict.fromkeys(ids, True)
+        self._works = ids._works.copy() if type(ids) is Symbols else dict.fromkeys(ids, True)
 
     def __contains__(self, id: object) -> bool:
         return id in self._works

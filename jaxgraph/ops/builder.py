@@ -18,6 +18,10 @@ from jaxgraph.ops.registry import OPS, result_types
 
 Operand = Value | np.ndarray | np.generic | float | None
 
+_PLAIN = {int, bool, float, str}
+_NUMPY = (np.ndarray, np.generic)
+_SEQUENCES = (tuple, list, range)
+
 
 class Builder(NodeBuilder):
     """Has a method for each op: `b.add(x, 1)`, `b.transpose(x, perm=(1, 0), like=old)`.
@@ -45,7 +49,9 @@ class Builder(NodeBuilder):
         return functools.partial(self.emit, name.rstrip("_"))
 
     def _values(self, operands: tuple[Operand, ...]) -> list[Value]:
-        given = list(operands)
+        given: list[Any] = list(operands)
+        if set(map(type, given)) == {Value}:
+            return given
         while given and given[-1] is None:
             given.pop()
         # The last one, so that `where(mask, x, 0)` takes the type of x.
@@ -71,10 +77,12 @@ def _require_fit(number: Any, dtype: np.dtype | None) -> None:
 
 def _hashable(value: Any) -> Any:
     """An attribute in its one canonical form, which makes equal nodes compare equal."""
-    if isinstance(value, np.ndarray | np.generic):
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, _NUMPY):
         value = value.tolist()
-    if isinstance(value, list | tuple | range):
-        return tuple(map(_hashable, value))
+    if isinstance(value, _SEQUENCES):
+        return tuple([each if type(each) is int else _hashable(each) for each in value])
     if isinstance(value, type):
         return np.dtype(value)
     return value

@@ -83,9 +83,15 @@ def is_random(node: Node) -> bool:
     return any(each.op in OPS and OPS[each.op].random for each in (node, *inner))
 
 
+# No result's type depends on these, and they may differ from one layer to the next.
+_TYPELESS = {"epsilon": 1.0, "scale": 1.0, "stream": 0}
+
+
 def result_types(
     name: str, attrs: Mapping[str, Any], operands: Sequence[TensorType]
 ) -> tuple[TensorType, ...]:
+    if not _TYPELESS.keys().isdisjoint(attrs):
+        attrs = {key: _TYPELESS.get(key, value) for key, value in attrs.items()}
     return _result_types(name, tuple(attrs.items()), tuple(operands))
 
 

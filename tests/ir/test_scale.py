@@ -1,14 +1,15 @@
 """Nothing recurses over a graph's depth, and symbols do not pile up."""
 
 import numpy as np
+import pytest
 from onnx import helper
 
 from jaxgraph import ir
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.rewrites import cleanup, pipeline
 from jaxgraph.rewrites.driver import run_pass
-from tests.graphs import departures, fired, imported, work
-from tests.support import floats, parse
+from tests.graphs import departures, execute, fired, imported, work
+from tests.support import assert_same, floats, oracle, parse
 
 DEPTH = 20_000
 
@@ -49,3 +50,39 @@ def test_symbols_stay_linear_when_a_transpose_sinks_through_500_ops():
     assert work(graph) == [*(("tanh", [f"op{i}"]) for i in range(500)), ("transpose", ["turn"])]
     assert fired(graph) == ["sink_transpose"] * 500
     assert max(len(application.ids) for application in graph.ledger.applications) == 2
+
+
+@pytest.mark.parametrize(
+    ("op", "step"),
+    [
+        ("reshape", "Reshape(t{0}, shape{1})"),
+        ("transpose", "Transpose<perm = [1, 2, 0]>(t{0})"),
+        ("slice", "Slice(t{0}, one, far)"),
+    ],
+)
+def test_a_run_of_one_op_is_merged_in_one_application(op, step):
+    steps = [f"[op{i}] t{i + 1} = {step.format(i, i % 2)}" for i in range(100)]
+    constants = {"shape0": [6, -1], "shape1": [-1, 2], "one": [1], "far": [999]}
+    model = parse(
+        f"g (float[120,2,3] t0) => (t100) {{ {' '.join(steps)} }}",
+        **{name: np.int64(value) for name, value in constants.items()},
+    )
+    feed = {"t0": floats(120, 2, 3)}
+    graph = imported(model, feed)
+    pipeline.optimize(graph, pipeline.passes("cpu"))
+    assert fired(graph) == [f"merge_{op}s"]
+    assert work(graph) == [(op, sorted(f"op{i}" for i in range(100)))]
+    assert_same(execute(graph, feed), list(oracle(model, feed).values()))
+
+
+def test_a_shared_head_of_a_run_stays_and_gives_its_name():
+    model = parse(
+        """g (float[2,3,4] x) => (a, c) {
+            [head] a = Transpose<perm = [1, 0, 2]>(x)
+            [middle] b = Transpose<perm = [0, 2, 1]>(a)
+            [tail] c = Transpose<perm = [1, 0, 2]>(b)
+        }"""
+    )
+    graph = imported(model, {"x": floats(2, 3, 4)})
+    pipeline.optimize(graph, pipeline.passes("cpu"))
+    assert work(graph) == [("transpose", ["head"]), ("transpose", ["head", "middle", "tail"])]
