@@ -24,12 +24,8 @@ def swapped(e: Emitter, x: Value) -> Value:
 
 
 @exports("matmul")
-def matmul(
-    e: Emitter, a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False
-) -> Value:
-    return e.onnx(
-        "MatMul", swapped(e, a) if transpose_a else a, swapped(e, b) if transpose_b else b
-    )
+def matmul(e: Emitter, a: Value, b: Value) -> Value:
+    return e.onnx("MatMul", a, b)
 
 
 @exports("einsum")

@@ -8,6 +8,7 @@ import pytest
 import jaxgraph
 from jaxgraph import cli
 from jaxgraph.converters.export import saving
+from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import rule
 from tests.export.checks import round_trip
@@ -113,6 +114,35 @@ def test_refuses_an_op_without_an_exporter():
 
     with pytest.raises(jaxgraph.Error, match=r"squash.*'sinh'"):
         jaxgraph.load(parse(SMALL)).compile(rules=[to_sinh]).to_onnx()
+
+
+def test_refuses_an_attribute_that_its_exporter_does_not_know():
+    @rule(Op("matmul", "x", "w"))
+    def widen(b, root, x, w):
+        return None if root.attrs else b.matmul(x, w, float32_result=True)
+
+    with pytest.raises(jaxgraph.Error, match="float32_result"):
+        jaxgraph.load(dense()[0]).compile(rules=[widen]).to_onnx()
+
+
+def test_exports_the_joined_ops():
+    model = parse(
+        """g (int64[2,3] ids, int64[2,3] places) => (float[2,3,4] y) {
+          words = Gather(table, ids)  positions = Gather(other, places)  sum = Add(words, positions)
+          a = LayerNormalization(sum, gain, bias)  b = MatMul(a, table)  c = Add(b, bias)
+          d = Gelu(c)  e = Add(d, a)  y = LayerNormalization(e, gain, bias)
+        }""",
+        opset=20,
+        table=floats(4, 4),
+        other=floats(4, 4, seed=1),
+        gain=floats(4, seed=2),
+        bias=floats(4, seed=3),
+    )
+    feed = {"ids": np.int64([[0, 1, 2], [3, 1, 0]]), "places": np.int64([[0, 1, 2]] * 2)}
+    program = jaxgraph.load(model).compile(rules=pipeline._JOINING)
+    joined = {"embed_layer_norm", "skip_layer_norm", "bias_activation"}
+    assert joined <= {node.op for node in program.graph}
+    round_trip(model, feed, rules=pipeline._JOINING)
 
 
 def test_the_command_overwrites_a_model_with_mapped_weights(tmp_path, monkeypatch):
