@@ -9,10 +9,13 @@ from jaxgraph.errors import Error
 
 
 def import_extra(module: str, extra: str) -> Any:
+    package = module.partition(".")[0]
     try:
+        importlib.import_module(package)
         return importlib.import_module(module)
     except ImportError as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
+        trouble = "is not installed" if is_absent else f"cannot be imported ({error})"
         raise Error(
-            f"this needs {module.partition('.')[0]}, which cannot be imported ({error}). "
-            f"In jaxgraph's checkout, run: pip install '.[{extra}]'"
+            f"{package} {trouble}. In jaxgraph's checkout, run: pip install '.[{extra}]'"
         ) from error

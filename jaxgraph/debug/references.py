@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +14,7 @@ from jaxgraph.converters.tensors import LARGEST_LITERAL
 from jaxgraph.debug import excerpts
 from jaxgraph.debug.trials import Bench
 from jaxgraph.errors import Error
+from jaxgraph.extras import import_extra
 from jaxgraph.options import Options
 
 
@@ -35,11 +35,9 @@ class OnnxRuntime:
 
     def __init__(self, whole: SourceGraph, path: Path | None) -> None:
         try:
-            self._runtime = importlib.import_module("onnxruntime")
-        except ImportError:
-            raise ReferenceFailed(
-                'ONNX Runtime is not installed: pip install "jaxgraph[onnxruntime]".'
-            ) from None
+            self._runtime = import_extra("onnxruntime", "onnxruntime")
+        except Error as error:
+            raise ReferenceFailed(f"{error}.") from error.__cause__
         self._whole, self._path = whole, path
 
     def run(self, graph: SourceGraph, feed: Mapping[str, Any]) -> dict[str, Any]:
