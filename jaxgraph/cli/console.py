@@ -15,7 +15,8 @@ def show(content: RenderableType) -> None:
     if isinstance(content, str):
         print(_harmless(content.removesuffix("\n"), sys.stdout.encoding))
     else:
-        Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_PIPE).print(content)
+        width = None if sys.stdout.isatty() else _WIDTH_OF_A_PIPE
+        Console(width=width, force_jupyter=False).print(content)  # also text under `%run`
 
 
 def notice(message: str) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxgraph import examples
 from jaxgraph.converters.source import SourceGraph, SourceNode, walk
 from jaxgraph.converters.support import NO_LOWERING
+from jaxgraph.display import Tabular
 from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.ir.constants import Initializer
 from jaxgraph.ir.ledger import Decline
@@ -40,7 +41,7 @@ class OutsideNode:
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnosis:
+class Diagnosis(Tabular):
     """`error` says why the model did not compile or run, and then `xla_flop_fraction` is None."""
 
     node_count: int
@@ -77,7 +78,7 @@ class Diagnosis:
         return "\n".join([*lines, "", f"It cannot run: {self.error}"] if self.error else lines)
 
     def __repr__(self) -> str:
-        return f"<Diagnosis: {self.summary}>"
+        return f"<Diagnosis: {self.summary}{'; it cannot run' if self.error else ''}>"
 
 
 class _Meter(Stopwatch):
@@ -133,7 +134,7 @@ def diagnose(
         _flop_fraction(program, meter)
         if program and not error and (can_run or not outside)
         else None,
-        _weight_bytes(graph),
+        weight_bytes(graph),
         _stage_reports(program, meter) if program else (),
         tuple(assumed),
         error,
@@ -160,7 +161,7 @@ def _flop_fraction(program: Program, meter: _Meter) -> float:
     return in_xla / (in_xla + meter.host_elements)
 
 
-def _weight_bytes(graph: SourceGraph) -> int:
+def weight_bytes(graph: SourceGraph) -> int:
     graphs = (graph, *(each for node in walk(graph.nodes) for each in node.subgraphs))
     constants = (constant for each in graphs for constant in each.constants.values())
     return sum(constant.type.nbytes for constant in constants if isinstance(constant, Initializer))

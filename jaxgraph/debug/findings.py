@@ -12,6 +12,7 @@ from typing import Any
 from jaxgraph.atomic import PathLike
 from jaxgraph.debug.tolerance import Comparison
 from jaxgraph.debug.wiring import Iteration, describe
+from jaxgraph.display import Tabular, shortened
 from jaxgraph.errors import Error
 
 _CAUSES = {
@@ -34,7 +35,7 @@ class Rewrite:
 
 
 @dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Tabular):
     """`culprit` is "import", "precision", "xla" or a rule's name; None if no fault is ours."""
 
     ok: bool
@@ -98,4 +99,4 @@ class Verification:
         return "\n".join([*(f"{each.name!r}: {each}" for each in self.outputs), self.explanation])
 
     def __repr__(self) -> str:
-        return f"<Verification: {self.summary}>"
+        return f"<Verification: {shortened(self.summary, 300)}>"

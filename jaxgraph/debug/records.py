@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxgraph.debug.wiring import Iteration, describe
+from jaxgraph.display import Tabular, shortened
 from jaxgraph.errors import Error, did_you_mean
 
 
@@ -58,7 +59,7 @@ class NodeRecord:
 
 
 @dataclass(frozen=True, repr=False)
-class Dump:
+class Dump(Tabular):
     """`nodes` are those that the filters chose. `first_nan` and `first_inf` consider all nodes."""
 
     nodes: tuple[NodeRecord, ...]
@@ -96,4 +97,4 @@ class Dump:
         return "\n".join([self.summary, *self.notes])
 
     def __repr__(self) -> str:
-        return f"<Dump of {len(self.nodes)} nodes: {self.summary}>"
+        return f"<Dump of {len(self.nodes)} nodes: {shortened(self.summary, 300)}>"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from jaxgraph.atomic import PathLike
+from jaxgraph.display import Tabular
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.source_map import SourceMap
@@ -43,11 +44,12 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Diff:
+class Diff(Tabular):
     """True if any node differs in its fate, its number of kernels, or what it is fused with."""
 
     changes: tuple[Change, ...]
     kernel_counts: tuple[int, int]
+    _targets: tuple[str, str] = field(default=("", ""), compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.changes)
@@ -76,7 +78,8 @@ def diff(a: _HasSourceMap | SourceMap | PathLike, b: _HasSourceMap | SourceMap |
         Change(id, op, left.get(id, absent), right.get(id, absent)) for id, op in op_types.items()
     ]
     different = tuple(change for change in changes if _essence(change.a) != _essence(change.b))
-    return Diff(different, (len(maps[0].kernels()), len(maps[1].kernels())))
+    counts = len(maps[0].kernels()), len(maps[1].kernels())
+    return Diff(different, counts, (maps[0].target, maps[1].target))
 
 
 def _as_map(subject: _HasSourceMap | SourceMap | PathLike) -> SourceMap:

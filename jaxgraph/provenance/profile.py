@@ -9,8 +9,10 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jaxgraph import atomic
+from jaxgraph.display import Rows, Tabular, counted
 from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
 from jaxgraph.provenance.trace import Event
 
@@ -38,7 +40,24 @@ class Share:
         return self.own_seconds + self.shared_seconds
 
 
-class Profile:
+class TimedKernels(Rows[TimedKernel]):
+    def __repr__(self) -> str:
+        return f"<{counted(len(self), 'kernel')}: {sum(k.seconds for k in self) * 1e3:.3f} ms>"
+
+
+class Shares(Tabular, dict[str, Share]):
+    """By group, the slowest first. Only its `repr` is short."""
+
+    _grouping = "group"
+
+    def __str__(self) -> str:
+        return dict.__repr__(self)
+
+    def __repr__(self) -> str:
+        return f"<The times of {counted(len(self), self._grouping.replace('_', ' '))}>"
+
+
+class Profile(Tabular):
     """Times are means for one run. Kernels that overlap can add up to more than the wall time."""
 
     def __init__(
@@ -63,7 +82,7 @@ class Profile:
             )
             for name, nanoseconds in own.items()
         ]
-        self.kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)
+        self.kernels = TimedKernels(sorted(kernels, key=lambda kernel: -kernel.seconds))
         self.total_seconds = sum(kernel.seconds for kernel in kernels)
 
     @property
@@ -73,15 +92,15 @@ class Profile:
         return 1 - unnamed / self.total_seconds if unnamed else 1.0
 
     @functools.cached_property
-    def by_node(self) -> dict[str, Share]:
-        return self._roll_up(lambda node: [node.id])
+    def by_node(self) -> Shares:
+        return self._roll_up("node", lambda node: [node.id])
 
     @functools.cached_property
-    def by_op_type(self) -> dict[str, Share]:
-        return self._roll_up(lambda node: [node.op_type])
+    def by_op_type(self) -> Shares:
+        return self._roll_up("op_type", lambda node: [node.op_type])
 
     @functools.cached_property
-    def by_module(self) -> dict[str, Share]:
+    def by_module(self) -> Shares:
         """For each module path and each of its prefixes."""
 
         def paths(node: Explanation) -> list[str]:
@@ -90,16 +109,27 @@ class Profile:
                 "/"
             ]
 
-        return self._roll_up(paths)
+        return self._roll_up("module", paths)
 
-    def _roll_up(self, groups_of: Callable[[Explanation], Iterable[str]]) -> dict[str, Share]:
+    def _roll_up(self, grouping: str, groups_of: Callable[[Explanation], Iterable[str]]) -> Shares:
         totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for kernel in self.kernels:
             members = Counter(g for id in kernel.nodes for g in groups_of(self._map.explain(id)))
             for group, count in members.items():
                 totals[group][count < len(kernel.nodes)] += kernel.seconds
         ranked = sorted(totals.items(), key=lambda item: -sum(item[1]))
-        return {group: Share(*seconds) for group, seconds in ranked}
+        shares = Shares((group, Share(*seconds)) for group, seconds in ranked)
+        shares._grouping = grouping
+        return shares
+
+    def plot(self, by: str = "kernel", *, top: int = 15, ax: Any = None) -> Any:
+        """Bars for the `top` slowest, by "kernel", "node", "op_type" or "module".
+
+        It returns the matplotlib axes that it drew on: `ax`, or those of a new figure.
+        """
+        from jaxgraph.views.plotting import plot
+
+        return plot(self, by, top, ax)
 
     def to_json(self, path: atomic.PathLike | None = None) -> str:
         """Like the other exports, it returns the text, and writes it if given a path."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxgraph import atomic
+from jaxgraph.display import Displayed, Rows, Tabular, shortened, tally
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.plan import Plan
@@ -38,7 +39,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Displayed):
     """What became of one ONNX node. It prints as a sentence."""
 
     id: str
@@ -63,8 +64,21 @@ class Explanation:
             sentence += f": {printable(self.reason)}"
         return sentence + (f". Rules: {', '.join(self.rules)}." if self.rules else ".")
 
+    def __repr__(self) -> str:
+        return f"<Explanation: {shortened(printable(str(self)), 300)}>"
+
 
 _PHRASES = {"view": "a view", "host": "run on the host"}
+
+
+class Kernels(Rows[Kernel]):
+    def __repr__(self) -> str:
+        return f"<{tally('kernel', [kernel.kind for kernel in self])}>"
+
+
+class Explanations(Rows[Explanation]):
+    def __repr__(self) -> str:
+        return f"<{tally('node', [node.fate for node in self])}>"
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ class StageMap:
 
 
 @dataclass(frozen=True, repr=False)
-class SourceMap:
+class SourceMap(Tabular):
     """Stands alone: reading one needs neither the model nor the device."""
 
     target: str
@@ -87,22 +101,22 @@ class SourceMap:
     _nodes: Mapping[str, Explanation]
     _stages: tuple[StageMap, ...]
 
-    def kernels(self, pattern: str | None = None) -> list[Kernel]:
+    def kernels(self, pattern: str | None = None) -> Kernels:
         """All kernels in XLA's order, or those whose name, or one of whose nodes, fits a glob."""
-        kernels = [kernel for stage in self._stages for kernel in stage.kernels]
+        kernels = Kernels(kernel for stage in self._stages for kernel in stage.kernels)
         if pattern is None:
             return kernels
         names, ids = self._find(pattern)
         names |= {name for id in ids for name in self._nodes[id].kernels}
-        return [kernel for kernel in kernels if kernel.name in names]
+        return Kernels(kernel for kernel in kernels if kernel.name in names)
 
-    def nodes(self, pattern: str | None = None) -> list[Explanation]:
+    def nodes(self, pattern: str | None = None) -> Explanations:
         """All nodes in the model's order, or those whose id or whose kernel fits a glob."""
         if pattern is None:
-            return list(self._nodes.values())
+            return Explanations(self._nodes.values())
         names, ids = self._find(pattern)
         ids |= {id for name in names for id in self._kernels[name].nodes}
-        return [node for node in self._nodes.values() if node.id in ids]
+        return Explanations(node for node in self._nodes.values() if node.id in ids)
 
     def explain(self, node_id: str) -> Explanation:
         if node_id in self._nodes:

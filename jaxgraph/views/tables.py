@@ -1,125 +1,121 @@
-"""Tables for the terminal. Cells are plain text, so a name can carry no markup or escape code."""
+"""The tables of kernels, nodes, times and differences."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Column, Table
-from rich.text import Text
 
-from jaxgraph.ir.printer import printable
+from jaxgraph.display import counted
 from jaxgraph.ir.types import TensorType
 from jaxgraph.provenance.comparison import Diff
-from jaxgraph.provenance.profile import Profile, Share
+from jaxgraph.provenance.profile import Profile, Shares, TimedKernel
 from jaxgraph.provenance.source_map import FATES, Explanation, Kernel
+from jaxgraph.views.tabular import Column, Table, unseen
 
-INFERRED_NOTE = "~ inferred from dataflow; XLA did not record it"
+_KERNEL_NAME = Column("name", "kernel")
+_KERNEL_NODES = Column("nodes", "ONNX nodes", marks_inferred=True)
+_KERNEL_DETAILS = unseen("inferred", "flops", "bytes", "within")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """A header that begins with `>` is that of a column of numbers."""
+def kernels(items: Sequence[Kernel]) -> Table:
+    columns = [_KERNEL_NAME, Column("kind", "kind"), _KERNEL_NODES, *_KERNEL_DETAILS]
+    return Table(columns, items, counted(len(items), "kernel"))
+
+
+def nodes(items: Sequence[Explanation]) -> Table:
     columns = [
-        Column(name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold")
-        for name in headers
+        Column("id", "ONNX node"),
+        Column("op_type"),
+        Column("fate", "fate"),
+        Column("kernels", "kernels", marks_inferred=True),
+        Column("rules", "rules"),
+        *unseen("inferred", "reason", "module", "parent"),
     ]
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    return table
-
-
-def _links(names: Sequence[str], inferred: Sequence[str]) -> Text:
-    return Text("\n").join(
-        Text(f"~{printable(name)}", "italic") if name in inferred else Text(printable(name))
-        for name in names
-    )
-
-
-def _noted(table: Table, items: Iterable[Kernel | Explanation], summary: str) -> RenderableType:
-    note = f"; {INFERRED_NOTE}" if any(item.inferred for item in items) else ""
-    return Group(table, Text(summary + note, "dim"))
-
-
-def kernels(items: Sequence[Kernel]) -> RenderableType:
-    rows = ((each.name, each.kind, _links(each.nodes, each.inferred)) for each in items)
-    return _noted(_table(("kernel", "kind", "ONNX nodes"), rows), items, f"{len(items)} kernels")
-
-
-def nodes(items: Sequence[Explanation]) -> RenderableType:
-    rows = (
-        (each.id, each.fate, _links(each.kernels, each.inferred), Text("\n".join(each.rules)))
-        for each in items
-    )
     fates = collections.Counter(each.fate for each in items)
-    summary = ", ".join(f"{fates[fate]} {fate}" for fate in FATES if fates[fate])
-    return _noted(_table(("ONNX node", "fate", "kernels", "rules"), rows), items, summary)
+    return Table(columns, items, ", ".join(f"{fates[f]} {f}" for f in FATES if fates[f]))
 
 
-def outputs(arrays: Mapping[str, Any]) -> RenderableType:
-    def row(name: str, array: Any) -> tuple[str, ...]:
+def outputs(arrays: Mapping[str, Any]) -> Table:
+    def row(name: str, array: Any) -> tuple[Any, ...]:
+        figures: list[float | None] = [None] * 3
         if not isinstance(array, np.ndarray):
-            return name, "none" if array is None else f"{type(array).__name__} of {len(array)}"
-        if not array.size or array.dtype.kind in "Oc":
-            return name, str(TensorType.of(array))
-        wide = array.astype(np.float64)
-        with np.errstate(all="ignore"):
-            figures = [f"{x:.6g}" for x in (wide.min(), wide.max(), wide.mean())]
-        return name, str(TensorType.of(array)), *figures
+            kind = "none" if array is None else f"{type(array).__name__} of {len(array)}"
+            return name, kind, *figures
+        if array.size and array.dtype.kind not in "Oc":
+            wide = array.astype(np.float64)
+            with np.errstate(all="ignore"):
+                figures = [wide.min(), wide.max(), wide.mean()]
+        return name, TensorType.of(array), *figures
 
-    return _table(("output", "type", ">min", ">max", ">mean"), map(row, arrays, arrays.values()))
+    formats = {"output": None, "type": None, "min": ".6g", "max": ".6g", "mean": ".6g"}
+    columns = [Column(x, x, itemgetter(i), formats[x]) for i, x in enumerate(formats)]
+    return Table(columns, [row(*each) for each in arrays.items()])
 
 
-def profile(measured: Profile, by: str, top: int) -> RenderableType:
-    total = measured.total_seconds or 1
+def timed_kernels(items: Sequence[TimedKernel], total_seconds: float | None = None) -> Table:
+    """A kernel's share of the time is shown if the whole is known."""
 
-    def milliseconds(seconds: float) -> str:
-        return f"{seconds * 1e3:.3f}"
+    def rate(kernel: TimedKernel, amount: int) -> float | None:
+        return amount * kernel.calls / kernel.seconds / 1e9 if kernel.seconds and amount else None
 
-    def rate(amount: float, seconds: float) -> str:
-        return f"{amount / seconds / 1e9:.1f}" if seconds and amount else ""
+    share = Column(None, "share", lambda each: each.seconds / (total_seconds or 1), ".1%")
+    columns = [
+        _KERNEL_NAME,
+        *unseen("kind", "seconds", "calls"),
+        Column(None, "ms", lambda each: each.seconds * 1e3, ".3f"),
+        *([] if total_seconds is None else [share]),
+        Column(None, "GFLOP/s", lambda each: rate(each, each.flops), ".1f"),
+        Column(None, "GB/s", lambda each: rate(each, each.bytes), ".1f"),
+        _KERNEL_NODES,
+        *_KERNEL_DETAILS,
+    ]
+    return Table(columns, items)
 
+
+def shares(groups: Shares) -> Table:
+    columns = [
+        Column(groups._grouping, groups._grouping.replace("_", "-"), itemgetter(0)),
+        Column("own_seconds", read=lambda row: row[1].own_seconds),
+        Column("shared_seconds", read=lambda row: row[1].shared_seconds),
+        Column(None, "own ms", lambda row: row[1].own_seconds * 1e3, ".3f"),
+        Column(None, "shared ms", lambda row: row[1].shared_seconds * 1e3, ".3f"),
+    ]
+    return Table(columns, list(groups.items()))
+
+
+def profile(measured: Profile, by: str = "kernel", top: int | None = None) -> Table:
     if by == "kernel":
-        table = _table(
-            ("kernel", ">ms", ">share", ">GFLOP/s", ">GB/s", "ONNX nodes"),
-            (
-                (
-                    each.name,
-                    milliseconds(each.seconds),
-                    f"{each.seconds / total:.1%}",
-                    rate(each.flops * each.calls, each.seconds),
-                    rate(each.bytes * each.calls, each.seconds),
-                    _links(each.nodes, each.inferred),
-                )
-                for each in measured.kernels[:top]
-            ),
-        )
+        table = timed_kernels(measured.kernels, measured.total_seconds)
     else:
-        shares: dict[str, Share] = getattr(measured, f"by_{by.replace('-', '_')}")
-        table = _table(
-            (by, ">own ms", ">shared ms"),
-            (
-                (name, milliseconds(share.own_seconds), milliseconds(share.shared_seconds))
-                for name, share in list(shares.items())[:top]
-            ),
-        )
+        table = shares(getattr(measured, f"by_{by.replace('-', '_')}"))
     summary = (
-        f"kernel time {milliseconds(measured.total_seconds)} ms "
-        f"({measured.named_fraction:.1%} named), "
-        f"wall time {milliseconds(measured.wall_seconds)} ms, mean of {measured.runs} runs"
+        f"kernel time {measured.total_seconds * 1e3:.3f} ms ({measured.named_fraction:.1%} named), "
+        f"wall time {measured.wall_seconds * 1e3:.3f} ms, mean of {counted(measured.runs, 'run')}"
     )
-    return _noted(table, measured.kernels[:top] if by == "kernel" else (), summary)
+    return dataclasses.replace(table, rows=table.rows[:top], summary=summary)
 
 
-def diff(comparison: Diff, titles: tuple[str, str]) -> RenderableType:
-    rows = ((change.id, str(change.a), str(change.b)) for change in comparison.changes)
-    summary = Text(comparison.summary, "dim")
-    return Group(_table(("ONNX node", *titles), rows), summary) if comparison else summary
+def diff(comparison: Diff, titles: tuple[str, str] | None = None) -> Table:
+    a, b = titles or (f"A ({comparison._targets[0]})", f"B ({comparison._targets[1]})")
+    columns = [
+        Column("id", "ONNX node"),
+        Column("op_type"),
+        Column(None, a, attrgetter("a")),
+        Column(None, b, attrgetter("b")),
+        *(
+            Column(f"{part}_{side}", read=attrgetter(f"{side}.{part}"))
+            for part in ("fate", "kernels", "fused_with")
+            for side in "ab"
+        ),
+    ]
+    return Table(columns, comparison.changes, comparison.summary)
 
 
-def rules(entries: Iterable[Sequence[str]]) -> RenderableType:
-    return _table(("rule", "applies", "result", "what it does"), entries)
+def rules(entries: Iterable[Sequence[str]]) -> Table:
+    titles = "rule", "applies", "result", "what it does"
+    return Table([Column(x, x, itemgetter(i)) for i, x in enumerate(titles)], list(entries))

@@ -1,0 +1,166 @@
+"""A Graphviz picture of a neighbourhood of the IR, with kernels as clusters."""
+
+from __future__ import annotations
+
+import html
+import shutil
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgraph.display import counted, shortened
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.extras import import_extra
+from jaxgraph.ir.graph import Graph, Node, Value
+from jaxgraph.ir.printer import printable
+from jaxgraph.provenance.dataflow import unique
+from jaxgraph.provenance.opcodes import CONTROL
+from jaxgraph.provenance.source_map import Kernel, SourceMap
+from jaxgraph.views.neighbourhood import Neighbourhood, Vertex, carriers
+
+_MOST_VERTICES = 80  # more cannot be read, and dot's time grows much faster than they do
+_MOST_NAMES = 6
+_FAINT, _BLUE = "#6a737d", "#1f62a8"
+_FONT = {"fontname": "Helvetica", "fontsize": "10"}
+
+
+def draw(graph: Graph, around: str | None, radius: int, source_map: SourceMap | None) -> Any:
+    if not isinstance(around, str | None):
+        raise Error(f"around takes an ONNX node's id, not {around!r}")
+    if not isinstance(radius, int) or radius < 0:
+        raise Error(f"the radius must be 0 or more, not {radius!r}")
+    picture = _blank()
+    centres, caption = ([], "") if around is None else _find(graph, around, source_map)
+    if around is not None and not centres:
+        picture.node("fate", _label(_wrapped(caption)), shape="note", style="")
+        return picture
+
+    part = Neighbourhood(graph, centres, radius, _MOST_VERTICES)
+    names = {vertex: f"v{index}" for index, vertex in enumerate(part.vertices)}
+    _add_vertices(picture, names, centres, source_map)
+    _add_edges(picture, names, part)
+    lines = _wrapped(caption)
+    if part.left_out:
+        advice = "choose a node with around=" if around is None else "lower the radius"
+        lines += _wrapped(f"This leaves out {counted(part.left_out, 'node')}: {advice}")
+    if lines:
+        picture.attr(label=_label(lines))
+    return picture
+
+
+def _blank() -> Any:
+    graphviz = import_extra("graphviz", "notebook")
+    if shutil.which("dot") is None:
+        raise Error(
+            "Graphviz's program `dot` is not on the PATH, and pip does not bring it. "
+            "Install it with apt install graphviz, brew install graphviz or conda install graphviz."
+        )
+    return graphviz.Digraph(
+        "graph",
+        graph_attr={**_FONT, "ranksep": "0.3", "nodesep": "0.3", "pad": "0.15", "newrank": "true"},
+        node_attr={**_FONT, "shape": "box", "style": "rounded,filled", "fillcolor": "white"},
+        edge_attr={**_FONT, "fontsize": "9", "fontcolor": _FAINT, "arrowsize": "0.6"},
+    )
+
+
+def _find(graph: Graph, id: str, source_map: SourceMap | None) -> tuple[list[Node], str]:
+    """The IR nodes that stand for an ONNX node, and a sentence on its fate."""
+    known = {node.id: node for node in source_map.nodes()} if source_map else graph.ledger.origins
+    nodes = carriers(graph, id, {each: known[each].parent for each in known})
+    if source_map and (id in known or not nodes):
+        return nodes, str(source_map.explain(id))
+    if not nodes and id not in known:
+        ids = dict.fromkeys([*known, *(each for node in graph.walk() for each in node.symbols)])
+        raise Error(f"there is no node {id!r}.{did_you_mean(id, ids)}")
+    departure = graph.ledger.departures.get(id)
+    if departure and not any(id in n.symbols.working and not n.is_constant for n in nodes):
+        return nodes, f"{id} left the graph: {departure.reason} ({departure.cause})."
+    return nodes, "" if nodes else f"{id} is not in this graph."
+
+
+def _add_vertices(
+    picture: Any, names: dict[Vertex, str], centres: list[Node], source_map: SourceMap | None
+) -> None:
+    """Clusters cannot overlap, so a node that is in several kernels only mentions the others."""
+    clusters: dict[Kernel | None, list[tuple[Vertex, list[Kernel]]]] = defaultdict(list)
+    for vertex in names:
+        kernels = _kernels(vertex, source_map) if source_map and isinstance(vertex, Node) else []
+        clusters[kernels[0] if kernels else None].append((vertex, kernels))
+    for index, (kernel, members) in enumerate(clusters.items()):
+        with picture.subgraph(name=f"cluster_{index}" if kernel else None) as group:
+            if kernel:
+                title = _label([_font(_text(kernel.name), _BLUE)])
+                group.attr(label=title, labelloc="t", labeljust="l", style="rounded,filled")
+                group.attr(color="#a9c7e8", fillcolor="#eaf2fb")
+            for vertex, kernels in members:
+                style = {"fillcolor": "#fff3c4", "penwidth": "2"} if vertex in centres else {}
+                if isinstance(vertex, Value) or vertex.op == "return":
+                    style = {"fillcolor": "#eeeeee", "color": "#eeeeee", "height": "0.3"}
+                group.node(names[vertex], _label(_lines(vertex, kernels)), **style)
+
+
+def _kernels(node: Node, source_map: SourceMap) -> list[Kernel]:
+    """Those of its ONNX nodes. First comes one of the node's own kind, or else the heaviest."""
+    if node.is_constant or node.op == "reshape":
+        return []
+    nodes = (source_map._nodes[id] for id in node.symbols.working if id in source_map._nodes)
+    kernels = [source_map._kernels[name] for name in unique(k for n in nodes for k in n.kernels)]
+    own_kinds = CONTROL if node.bodies else {node.op}
+    return sorted(kernels, key=lambda kernel: (kernel.kind not in own_kinds, -kernel.flops))
+
+
+def _lines(vertex: Vertex, kernels: list[Kernel]) -> list[str]:
+    if isinstance(vertex, Value):
+        return [_text(next(iter(vertex.tensors), "input"))]
+    inferred = set(kernels[0].inferred if kernels else ())
+    ids = [f"~{id}" if id in inferred else id for id in vertex.symbols]
+    constants = [repr(value.constant) for value in vertex.inputs if value.constant is not None]
+    lines = [f"<b>{_text(vertex.op)}</b>", *_listed(ids)]
+    lines += [_font(line, _FAINT) for line in _listed(constants)]
+    if others := kernels[1:]:
+        where = others[0].name if len(others) == 1 else counted(len(others), "other kernel")
+        lines.append(_font(_text(f"also in {where}"), _BLUE))
+    return lines
+
+
+def _add_edges(picture: Any, names: dict[Vertex, str], part: Neighbourhood) -> None:
+    """An edge that leaves the neighbourhood ends in an ellipsis, one above and one below a node."""
+    stubs: dict[tuple[str, str], str] = {}
+    typed: set[Value] = set()  # a value's type stands on only one of its edges
+    for edge in part.edges:
+        source, target = names.get(edge.source), names.get(edge.target)
+        if source and target:
+            label = None if edge.value in typed else _label([f" {_text(str(edge.value.type))}"])
+            picture.edge(source, target, label, style="dashed" if edge.leaves_body else "solid")
+            typed.add(edge.value)
+        else:
+            stub = f"below_{source}" if source else f"above_{target}"
+            stubs[source or stub, target or stub] = stub
+    for ends, stub in stubs.items():
+        picture.node(stub, "…", shape="plain", style="", fontcolor=_FAINT)
+        picture.edge(*ends, style="dotted", color=_FAINT)
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    more = [f"and {len(names) - _MOST_NAMES:,} more"] if len(names) > _MOST_NAMES else []
+    return [*map(_text, names[:_MOST_NAMES]), *more]
+
+
+def _wrapped(sentence: str) -> list[str]:
+    lines = textwrap.wrap(shortened(printable(sentence), 400), 64, break_on_hyphens=False)
+    return list(map(_text, lines))
+
+
+def _text(name: str) -> str:
+    r"""As part of an HTML-like label, in which Graphviz would still expand `\N` and `\G`."""
+    escaped = html.escape(shortened(printable(name), 64)).replace("\\", "\\\\")
+    return escaped.replace("]", "&#93;")  # its parser loses a text that is only this
+
+
+def _font(text: str, colour: str) -> str:
+    return f'<font color="{colour}" point-size="9">{text or " "}</font>'
+
+
+def _label(lines: Sequence[str]) -> str:
+    return f"<{'<br/>'.join(line or ' ' for line in lines)}>"

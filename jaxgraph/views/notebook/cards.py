@@ -1,0 +1,161 @@
+"""What each object says of itself. None of it compiles, runs, or builds a source map."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterable
+
+from rich.filesize import decimal
+
+from jaxgraph.converters.source import walk
+from jaxgraph.debug.diagnosis import Diagnosis, weight_bytes
+from jaxgraph.debug.findings import Verification
+from jaxgraph.debug.records import Dump
+from jaxgraph.display import counted, tally
+from jaxgraph.ir.graph import Graph
+from jaxgraph.model import Model
+from jaxgraph.program import Program
+from jaxgraph.provenance.comparison import Diff
+from jaxgraph.provenance.profile import Profile, Shares, TimedKernels
+from jaxgraph.provenance.source_map import Explanation, Explanations, Kernels, SourceMap
+from jaxgraph.views import debugging, tables
+from jaxgraph.views.notebook.rendering import Card
+from jaxgraph.views.tabular import Table
+
+
+@functools.singledispatch
+def table_of(subject: object) -> Table:
+    raise TypeError(f"{type(subject).__name__} has no table")
+
+
+table_of.register(Kernels, tables.kernels)
+table_of.register(Explanations, tables.nodes)
+table_of.register(SourceMap, lambda source_map: tables.nodes(source_map.nodes()))
+table_of.register(TimedKernels, tables.timed_kernels)
+table_of.register(Shares, tables.shares)
+table_of.register(Profile, tables.profile)
+table_of.register(Diff, tables.diff)
+table_of.register(Dump, debugging.dump)
+table_of.register(Verification, debugging.verification)
+table_of.register(Diagnosis, debugging.diagnosis)
+
+
+@functools.singledispatch
+def card_of(subject: object) -> Card:
+    return Card(table=table_of(subject))
+
+
+@card_of.register
+def _model(model: Model) -> Card:
+    source, graph = model._source, model._source.graph
+    nodes = list(walk(graph.nodes))
+    opsets = {f"{node.domain or 'ai.onnx'} {node.opset}": None for node in nodes}
+    facts = {
+        "inputs": _typed(model._interface.required.items()),
+        "outputs": _typed(zip(graph.outputs, graph.output_types, strict=True)),
+        "graph": tally("node", [node.op_type for node in nodes], 12),
+        "weights": decimal(weight_bytes(graph)),
+        "opsets": ", ".join(opsets),
+    }
+    return Card("Model", source.path.name if source.path else "", facts=facts)
+
+
+@card_of.register
+def _program(program: Program) -> Card:
+    options, stages = program._options, program._compiled_stages()
+    nodes = [node for stage in stages for node in stage.imported.graph.walk()]
+    seconds = sum((Counter(stage._seconds) for stage in stages), Counter[str]())
+    rules = [each.rule for stage in stages for each in stage.imported.graph.ledger.applications]
+    on_host = [node.source.id for stage in stages for node in stage.imported.host_nodes]
+    facts = {
+        "inputs": _typed(program._types.items()),
+        "outputs": _outputs(program),
+        "precision": options.precision or "",
+        "IR": tally("op", [node.op for node in nodes if not node.is_constant], 12),
+        "rules": tally("application", rules, 5),
+        "stages": "" if program._first.is_whole_model else f"{len(stages)} compiled so far",
+        "on the host": on_host,
+        "compile time": ", ".join(f"{phase} {time:.2f} s" for phase, time in seconds.items()),
+    }
+    limit = "" if options.target.can_run else ", compiled only"
+    return Card("Program", f"for {options.target.name}{limit}", facts=facts)
+
+
+def _outputs(program: Program) -> list[str]:
+    """With their types, as far as the first stage decides them."""
+    imported = program._first.imported
+    values = imported.graph.outputs
+    types = {name: values[i].type for name, i in imported.results.items() if isinstance(i, int)}
+    names = program._source.graph.outputs
+    return [f"{name}: {types[name]}" if name in types else name for name in names]
+
+
+def _typed(pairs: Iterable[tuple[str, object]]) -> list[str]:
+    return [f"{name}: {type}" for name, type in pairs]
+
+
+@card_of.register
+def _graph(graph: Graph) -> Card:
+    return Card("Graph", counted(len(graph), "node"), listings={"": str(graph)})
+
+
+@card_of.register
+def _explanation(node: Explanation) -> Card:
+    facts = {
+        "fate": ": ".join(filter(None, (node.fate, node.reason))),
+        "kernels": [
+            f"{name} (inferred)" if name in node.inferred else name for name in node.kernels
+        ],
+        "rules": node.rules,
+        "inside": node.parent or "",
+    }
+    return Card("ONNX node", f"{node.id} ({node.op_type})", facts=facts)
+
+
+@card_of.register
+def _source_map(source_map: SourceMap) -> Card:
+    table = table_of(source_map)
+    size = f"{counted(len(table.rows), 'node')} in {counted(len(source_map.kernels()), 'kernel')}"
+    headline = f"{size}, for {source_map.target} by JAX {source_map.jax_version}"
+    return Card("Source map", headline, table=table)
+
+
+@card_of.register
+def _summarized(subject: Profile | Diff) -> Card:
+    table = table_of(subject)
+    return Card(type(subject).__name__, table.summary, table=dataclasses.replace(table, summary=""))
+
+
+@card_of.register
+def _dump(dump: Dump) -> Card:
+    has_birth = dump.first_nan is not None or dump.first_inf is not None
+    return Card("Dump", dump.summary, has_birth, notes=dump.notes, table=table_of(dump))
+
+
+@card_of.register
+def _verification(result: Verification) -> Card:
+    rewrite = result.rewrite
+    return Card(
+        "Verification",
+        result.summary,
+        not result.ok,
+        {"cured by keep_float32": result.keep_float32},
+        result.notes,
+        table_of(result),
+        {"Before the rule": rewrite.before, "After it": rewrite.after} if rewrite else {},
+    )
+
+
+@card_of.register
+def _diagnosis(result: Diagnosis) -> Card:
+    return Card(
+        "Diagnosis",
+        f"{result.summary}.",
+        result.error is not None,
+        {"weights": decimal(result.weight_bytes), "taken to be 1": ", ".join(result.assumed)},
+        f"It cannot run: {result.error}".split("\n") if result.error else (),
+        table_of(result),
+        {f"Stage {index}": "\n".join(stage.lines()) for index, stage in enumerate(result.stages)},
+    )
