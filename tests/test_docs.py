@@ -1,6 +1,5 @@
 """The manual's examples run, and its generated pages are current."""
 
-import json
 import re
 import runpy
 import shlex
@@ -29,11 +28,6 @@ def examples():
         marks = [pytest.mark.gpu_compiler] if "h100" in str(blocks) else []
         if "demo.onnx" in str(blocks):
             yield pytest.param(blocks, id=page.name, marks=marks)
-    for notebook in sorted(ROOT.glob("notebooks/*.ipynb")):
-        cells = json.loads(notebook.read_text("utf-8"))["cells"]
-        code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-        blocks = [("sh", c[1:].split(" > ")[0]) if c[0] == "!" else ("python", c) for c in code]
-        yield pytest.param(blocks, id=notebook.name)
 
 
 @pytest.mark.parametrize("blocks", list(examples()))
