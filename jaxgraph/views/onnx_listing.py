@@ -2,39 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxgraph.converters.source import SourceGraph
+from jaxgraph.converters.source import SourceGraph, SourceNode
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
 
+# The text, and the node that follows it on the line. A node's text is its indentation.
+Line = tuple[str, SourceNode | None]
+
 
 def listing(graph: SourceGraph) -> str:
-    return "\n".join(_lines(graph, "graph", ""))
+    return "\n".join(
+        f"{text}{joined(node.outputs)} = {call(node, _attribute)} # {printable(node.id)}"
+        if node
+        else text
+        for text, node in outline(graph, {})
+    )
 
 
-def _lines(graph: SourceGraph, title: str, indent: str) -> Iterator[str]:
+def outline(graph: SourceGraph, calls: Mapping[str, SourceNode]) -> Iterator[Line]:
+    """Each of `calls` stands before the nodes that were inlined in its place."""
+    return _outline(graph, "graph", "", dict(calls), calls)
+
+
+def call(node: SourceNode, spell: Callable[[Any], str]) -> str:
+    """The op with its attributes and inputs. `spell` spells out an attribute."""
+    attrs = joined(
+        f"{name}={spell(value)}"
+        for name, value in node.attrs.items()
+        if not isinstance(value, SourceGraph)
+    )
+    return f"{printable(node.op_type)}{f'[{attrs}]' if attrs else ''}({joined(node.inputs)})"
+
+
+def joined(items: Iterable[str]) -> str:
+    return ", ".join(map(printable, items))
+
+
+def _outline(
+    graph: SourceGraph,
+    title: str,
+    indent: str,
+    unlisted: dict[str, SourceNode],
+    calls: Mapping[str, SourceNode],
+) -> Iterator[Line]:
     inputs = (
         f"{name}: {type}" for name, type in graph.inputs.items() if name not in graph.constants
     )
-    yield f"{indent}{title}({_joined(inputs)}):"
+    yield f"{indent}{title}({joined(inputs)}):", None
     for node in graph.nodes:
-        bodies = {
-            name: value for name, value in node.attrs.items() if isinstance(value, SourceGraph)
-        }
-        attrs = _joined(f"{k}={_attribute(v)}" for k, v in node.attrs.items() if k not in bodies)
-        call = f"{printable(node.op_type)}{f'[{attrs}]' if attrs else ''}({_joined(node.inputs)})"
-        yield f"{indent}  {_joined(node.outputs)} = {call} # {printable(node.id)}"
-        for name, body in bodies.items():
-            yield from _lines(body, printable(name), indent + "    ")
-    yield f"{indent}  return {_joined(graph.outputs)}"
+        margin = indent + "  "
+        for caller in _callers(node, calls):
+            if unlisted.pop(caller.id, None):
+                yield margin, caller
+            margin += "  "
+        yield margin, node
+        for name, body in node.attrs.items():
+            if isinstance(body, SourceGraph):
+                yield from _outline(body, printable(name), margin + "  ", unlisted, calls)
+    yield f"{indent}  return {joined(graph.outputs)}", None
 
 
-def _joined(items: Iterable[str]) -> str:
-    return ", ".join(map(printable, items))
+def _callers(node: SourceNode, calls: Mapping[str, SourceNode]) -> list[SourceNode]:
+    """Outermost first."""
+    caller = calls.get(node.parent or "")
+    return [*_callers(caller, calls), caller] if caller else []
 
 
 def _attribute(value: Any) -> str:
