@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import debugging, inspecting, optimizing, running
+from jaxgraph.cli import debugging, inspecting, optimizing, reporting, running
 from jaxgraph.cli.console import notice
 from jaxgraph.errors import Error
 
@@ -20,6 +20,7 @@ for _command in (
     inspecting.show,
     inspecting.kernels,
     inspecting.explain,
+    reporting.report,
     inspecting.annotate,
     running.profile,
     inspecting.diff,

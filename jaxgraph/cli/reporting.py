@@ -1,0 +1,36 @@
+"""The command that writes the explorer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jaxgraph.cli.console import show
+from jaxgraph.cli.running import ModelFile
+from jaxgraph.cli.settings import Settings, with_settings
+from jaxgraph.errors import Error
+
+
+@with_settings
+def report(
+    model: ModelFile,
+    settings: Settings,
+    output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path(
+        "report.html"
+    ),
+    profile: Annotated[
+        bool, Option("--profile", help="Run the model, and show each kernel's time.")
+    ] = False,
+    runs: Annotated[int, Option(min=1, help="How many runs the profile averages.")] = 5,
+) -> None:
+    """Write one HTML file that links the ONNX nodes, the IR, StableHLO and XLA's HLO."""
+    if output.exists() and model.exists() and output.samefile(model):
+        raise Error(f"{output} is the input: choose another file")
+    if profile:
+        program, feed = settings.compile(model)
+        program.report(output, profile=program.profile(feed, runs=runs))
+    else:
+        settings.compile_whole(model).report(output)
+    show(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Open it in a browser.")

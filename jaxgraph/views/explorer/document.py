@@ -1,0 +1,181 @@
+"""All that the page knows, as JSON. Nodes, kernels and links refer to each other by position."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxgraph.errors import Error
+from jaxgraph.ir.printer import printable
+from jaxgraph.provenance import hlo
+from jaxgraph.provenance.annotation import Annotator
+from jaxgraph.provenance.attribution import Link
+from jaxgraph.provenance.dataflow import Dataflow, Op, flatten, unique
+from jaxgraph.provenance.profile import Profile
+from jaxgraph.provenance.source_map import FATES, Kernel, SourceMap
+from jaxgraph.rewrites.catalogue import catalogue
+from jaxgraph.runtime.executable import Executable
+from jaxgraph.views.explorer import listings
+from jaxgraph.views.explorer.listings import NO_LINK, Line
+
+if TYPE_CHECKING:
+    from jaxgraph.program import Program
+
+_TITLES = {"onnx": "ONNX", "ir": "Optimized IR", "stablehlo": "StableHLO", "hlo": "XLA HLO"}
+
+
+def document(program: Program, profile: Profile | None) -> dict[str, Any]:
+    executables, source_map = _subject(program, profile)
+    panes, reads = _compiled_lines(executables, source_map)
+    panes["onnx"] = list(listings.onnx_lines(program._source, source_map))
+
+    # The profiler may also report work that is no instruction of the HLO.
+    timed = {kernel.name: kernel for kernel in profile.kernels} if profile else {}
+    kernels: dict[str, Kernel] = {**source_map._kernels, **timed}
+    numbers = _Numbers(source_map._nodes, kernels)
+    rules = {rule for node in source_map.nodes() for rule in node.rules}
+    path = program._source.path
+    return {
+        "title": printable(path.name) if path else "ONNX model",
+        "summary": f"{_count(source_map._nodes, 'node')} in "
+        f"{_count(source_map._kernels, f'{source_map.target} kernel')}",
+        "signature": ", ".join(f"{printable(k)}: {type}" for k, type in program._types.items()),
+        "jax": source_map.jax_version,
+        "notes": list(_notes(program)),
+        "profile": profile and {"runs": profile.runs, "wallSeconds": profile.wall_seconds},
+        "fates": FATES,
+        "rules": [[rule.name, rule.summary] for rule in catalogue() if rule.name in rules],
+        "nodes": list(_nodes(source_map, executables, numbers)),
+        "kernels": [_kernel(each, reads.get(each.name, ()), numbers) for each in kernels.values()],
+        "panes": [_pane(name, panes[name], numbers) for name in _TITLES],
+        "links": [numbers.of_link(link) for link in numbers.links],
+    }
+
+
+def _subject(program: Program, profile: Profile | None) -> tuple[tuple[Executable, ...], SourceMap]:
+    executables = tuple(stage.executable for stage in program._compiled_stages())
+    if profile is None:
+        return executables, program._source_map(executables)
+    if not isinstance(profile, Profile):
+        raise Error(f"profile takes the result of program.profile(inputs), not {profile!r:.80}")
+    if profile._map.target == program._options.target.name:
+        executables = tuple(executable.for_profiling() for executable in executables)
+        if profile._map == program._source_map(executables):
+            return executables, profile._map
+    raise Error(
+        "the profile is of another program, or of other stages than this one ran last: "
+        "make it anew with this program's profile(inputs)"
+    )
+
+
+def _compiled_lines(
+    executables: Sequence[Executable], source_map: SourceMap
+) -> tuple[dict[str, list[Line]], dict[str, tuple[str, ...]]]:
+    """The lines of three panes, and for each kernel those whose results it reads."""
+    panes: dict[str, list[Line]] = {"ir": [], "stablehlo": [], "hlo": []}
+    reads: dict[str, tuple[str, ...]] = {}
+    for index, (executable, stage) in enumerate(zip(executables, source_map._stages, strict=True)):
+        for lines in panes.values() if len(executables) > 1 else ():
+            lines += [Line("")] * bool(index) + [Line(f"// stage {index}")]
+        # A stage at a time, since the modules of two can have the same name.
+        links = Annotator(dataclasses.replace(source_map, _stages=(stage,))).links
+        stablehlo = executable.lower().as_text(debug_info=True)
+        (module,) = hlo.read(executable.hlo)
+        flow = flatten(module)
+        names = {i: kernel.name for i, kernel in zip(flow.kernels, stage.kernels, strict=True)}
+        panes["ir"] += listings.ir_lines(executable.graph)
+        panes["stablehlo"] += listings.stablehlo_lines(stablehlo, links(stablehlo))
+        panes["hlo"] += listings.hlo_lines(executable.hlo, links(executable.hlo), module, names)
+        reads |= _reads(flow, names)
+    return panes, reads
+
+
+def _reads(flow: Dataflow, names: Mapping[hlo.Instruction, str]) -> dict[str, tuple[str, ...]]:
+    makers: dict[Op, tuple[str, ...]] = {}  # seen through the views between kernels
+    reads: dict[str, list[str]] = defaultdict(list)
+    for op in flow.ops:
+        makers[op] = unique(name for input in op.inputs for name in makers[input])
+        if op.kernels:
+            kernel = names[op.kernels[-1]]
+            reads[kernel] += [name for name in makers[op] if name != kernel]
+            makers[op] = (kernel,)
+    return {kernel: unique(others) for kernel, others in reads.items()}
+
+
+class _Numbers:
+    def __init__(self, nodes: Iterable[str], kernels: Iterable[str]) -> None:
+        self.nodes: dict[str | None, int] = {id: i for i, id in enumerate(nodes)}
+        self.kernels: dict[str | None, int] = {name: i for i, name in enumerate(kernels)}
+        self.links = {NO_LINK: 0}  # many lines have the same
+
+    def link(self, link: Link) -> int:
+        return self.links.setdefault(link, len(self.links))
+
+    def of_link(self, link: Link) -> list[list[int]]:
+        """A symbol that was added by hand to a constant is no node of the map."""
+        return [[self.nodes[id] for id in ids if id in self.nodes] for ids in link]
+
+
+def _nodes(
+    source_map: SourceMap, executables: Sequence[Executable], numbers: _Numbers
+) -> Iterator[dict[str, Any]]:
+    declines: dict[str, dict[str, str]] = defaultdict(dict)
+    for decline in (each for e in executables for each in e.graph.ledger.declines):
+        for id in decline.ids:
+            declines[id][decline.rule] = decline.reason
+    for node in source_map.nodes():
+        yield {
+            "id": printable(node.id),
+            "op": printable(node.op_type),
+            "fate": node.fate,
+            "reason": node.reason,
+            "module": [printable(part) for part in node.module.split("/") if part],
+            "parent": numbers.nodes.get(node.parent),
+            "rules": node.rules,
+            "declines": [each for each in declines[node.id].items() if each[0] not in node.rules],
+            "kernels": [numbers.kernels[name] for name in node.kernels],
+        }
+
+
+def _kernel(kernel: Kernel, reads: Iterable[str], numbers: _Numbers) -> dict[str, Any]:
+    return {
+        "name": kernel.name,
+        "kind": kernel.kind,
+        "link": numbers.link(Link(kernel.nodes, kernel.inferred)),
+        "flops": kernel.flops,
+        "bytes": kernel.bytes,
+        "within": numbers.kernels.get(kernel.within),
+        "reads": [numbers.kernels[name] for name in reads],
+        "seconds": getattr(kernel, "seconds", 0),
+        "calls": getattr(kernel, "calls", 0),
+    }
+
+
+def _pane(name: str, lines: Sequence[Line], numbers: _Numbers) -> dict[str, Any]:
+    def positions(kernels: Iterable[str | None]) -> list[tuple[int, int]]:
+        return [(row, numbers.kernels[each]) for row, each in enumerate(kernels) if each]
+
+    return {
+        "name": name,
+        "title": _TITLES[name],
+        "texts": [line.text for line in lines],
+        "links": [numbers.link(line.link) for line in lines],
+        "kernels": positions(line.kernel for line in lines),
+        "bodies": positions(line.body_of for line in lines),
+        "constants": [row for row, line in enumerate(lines) if line.is_constant],
+    }
+
+
+def _notes(program: Program) -> Iterator[str]:
+    if not program._options.symbols:
+        yield "Compiled with symbols=False, so StableHLO and HLO have no links to the nodes."
+    if not program._options.target.can_run:
+        yield "Compiled without autotuning, so a real card may pick other kernels."
+    if not program._first.is_whole_model:
+        yield "This program is compiled in stages. These are the ones that its runs have reached."
+
+
+def _count(items: Mapping[str, Any], noun: str) -> str:
+    return f"{len(items):,} {noun}{'s' * (len(items) != 1)}"

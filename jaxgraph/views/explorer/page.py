@@ -1,0 +1,42 @@
+"""Fills the template. All that comes from the model is escaped, or is JSON that never runs."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+# In the order in which they build on each other.
+_SCRIPTS = ("elements", "program", "selection", "rows", "pane", "tree", "story", "flame", "main")
+
+_templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+_templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+
+
+def render(document: Mapping[str, Any]) -> str:
+    style = _read("page.css") + _read("views.css")
+    script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    # Nothing can be fetched, and no script or style applies but these two.
+    policy = (
+        f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    template = _templates.from_string(_read("page.html"))
+    return template.render(document=document, style=style, script=script, policy=policy)
+
+
+def framed(html: str) -> str:
+    """The page in a frame of its own origin, apart from the notebook and from other reports."""
+    return _templates.from_string(_read("frame.html")).render(html=html)
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -1,0 +1,141 @@
+// The document as linked objects. Names are keys of Maps only, so that `__proto__` is a name too.
+
+const program = JSON.parse(byId("document").textContent);
+const { nodes, kernels, profile } = program;
+const ruleSummaries = new Map(program.rules);
+const totalSeconds = sum(kernels, (kernel) => kernel.seconds);
+
+/** The nodes of a line or a kernel, and those of them that XLA did not record there. */
+const links = program.links.map(([all, inferred]) => ({
+  nodes: all.map((number) => nodes[number]),
+  inferred: new Set(inferred.map((number) => nodes[number])),
+}));
+
+for (const node of nodes) node.children = [];
+for (const node of nodes) {
+  node.kernels = node.kernels.map((number) => kernels[number]);
+  node.parent = nodes[node.parent];
+  node.parent?.children.push(node);
+}
+
+for (const kernel of kernels) kernel.readers = [];
+for (const kernel of kernels) {
+  kernel.link = links[kernel.link];
+  kernel.within = kernels[kernel.within];
+  if (kernel.within) kernel.within.runsOthers = true;
+  kernel.reads = kernel.reads.map((number) => kernels[number]);
+  for (const other of kernel.reads) other.readers.push(kernel);
+}
+
+/** The slowest first, or without a profile in XLA's order. */
+const rankedKernels = kernels.toSorted((a, b) => b.seconds - a.seconds);
+
+const listings = new Map(program.panes.map((pane) => [pane.name, readListing(pane)]));
+
+function readListing({
+  name,
+  title,
+  texts,
+  links: numbers,
+  kernels: kernelRows,
+  bodies,
+  constants,
+}) {
+  const listing = { name, title, linesOf: new Map() };
+  listing.lines = texts.map((text, row) => ({ listing, row, text, link: links[numbers[row]] }));
+  for (const line of listing.lines) {
+    for (const node of line.link.nodes) {
+      if (!listing.linesOf.has(node)) listing.linesOf.set(node, []);
+      listing.linesOf.get(node).push(line);
+    }
+  }
+  for (const [row, number] of kernelRows) {
+    kernels[number].line = Object.assign(listing.lines[row], { kernel: kernels[number] });
+  }
+  for (const [row, number] of bodies) kernels[number].body = listing.lines[row];
+  for (const row of constants) listing.lines[row].isConstant = true;
+
+  // An IR op becomes a run of lines. Only the first of them is given the names and the time.
+  let previous;
+  for (const line of listing.lines.filter((each) => each.link.nodes.length)) {
+    const continues = line.link === previous?.link && line.row - previous.row < 4;
+    line.isFirst = !continues || previous.isConstant || Boolean(line.kernel);
+    previous = line;
+  }
+  return listing;
+}
+
+const BANDS = 6; // data-band in the styles
+
+// As in Compiler Explorer, what belongs together has one colour: here, the nodes of one IR op.
+let bandsUsed = 0;
+for (const line of listings.get("ir").lines.filter((each) => !each.isConstant)) {
+  const fresh = line.link.nodes.filter((node) => node.band === undefined);
+  for (const node of fresh) node.band = bandsUsed % BANDS;
+  if (fresh.length) bandsUsed++;
+}
+
+/** `entries` are its submodules and its own nodes, and `nodes` all below it, in model order. */
+function makeModule(name, parent) {
+  const path = parent?.path ? `${parent.path}/${name}` : name;
+  const module = { name, path, parent, entries: [], nodes: [], kernels: [], seconds: 0 };
+  parent?.entries.push(module);
+  return module;
+}
+
+const DEEPEST_MODULE = 32;
+const root = makeModule("");
+const modules = new Map();
+
+for (const node of nodes) {
+  let module = root;
+  root.nodes.push(node);
+  for (const name of node.module.slice(0, DEEPEST_MODULE)) {
+    const path = module.path ? `${module.path}/${name}` : name;
+    if (!modules.has(path)) modules.set(path, makeModule(name, module));
+    module = modules.get(path);
+    module.nodes.push(node);
+  }
+  module.entries.push(node);
+  node.module = module;
+}
+
+const isModule = (entry) => "entries" in entry;
+
+/** Innermost first. */
+function ancestors(module) {
+  return module ? [module, ...ancestors(module.parent)] : [];
+}
+
+// A kernel's time is never split: it goes to the innermost module that holds all of its nodes.
+for (const kernel of kernels) {
+  const homes = unique(kernel.link.nodes.map((node) => node.module)).map(ancestors);
+  const common = homes[0]?.filter((each) => homes.every((home) => home.includes(each))) ?? [root];
+  common[0].kernels.push(kernel);
+  for (const module of common) module.seconds += kernel.seconds;
+}
+
+/** A call or a loop, with all that lies in it. */
+function withDescendants(node) {
+  return [node, ...node.children.flatMap(withDescendants)];
+}
+
+function kernelsOf(someNodes) {
+  return unique(someNodes.flatMap((node) => node.kernels));
+}
+
+/** The time of their kernels, which is shared if other nodes are in those as well. */
+function timeOf(someNodes) {
+  const members = new Set(someNodes);
+  const theirs = kernelsOf(someNodes);
+  return {
+    seconds: sum(theirs, (kernel) => kernel.seconds),
+    isShared: theirs.some((kernel) => kernel.link.nodes.some((node) => !members.has(node))),
+  };
+}
+
+const formatTime = ({ seconds, isShared }) => (isShared ? "≤" : "") + formatSeconds(seconds);
+const formatShare = (seconds) => `${((100 * seconds) / (totalSeconds || 1)).toFixed(1)}%`;
+
+/** Enough of a long id to know it by. */
+const shortId = (node) => node.id.split("/").filter(Boolean).slice(-2).join("/") || node.id;
