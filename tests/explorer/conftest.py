@@ -1,0 +1,39 @@
+import os
+import shutil
+
+import pytest
+
+from tests.explorer.driver import Explorer
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the session: Playwright's event loop would be running in the tests that follow."""
+    if shutil.which("chromium") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the PATH")
+    from benchmarks.browser import chromium
+
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test if a script throws, breaks the policy, or requests anything but the file."""
+    page, faults = browser.new_page(viewport={"width": 1400, "height": 800}), []
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("request", lambda each: each.is_navigation_request() or faults.append(each.url))
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def explore(page, tmp_path):
+    def open(program, hash="", **options):
+        program.report(tmp_path / "report.html", **options)
+        page.goto((tmp_path / "report.html").as_uri() + hash)
+        return Explorer(page)
+
+    return open

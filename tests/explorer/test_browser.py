@@ -1,0 +1,280 @@
+"""The page in Chromium, with real clicks and keys."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import jaxgraph
+from tests.explorer.driver import PANES, Explorer
+from tests.provenance.networks import compiled, demo, looping
+from tests.provenance.test_names import chain
+from tests.support import floats, parse
+
+pytestmark = pytest.mark.browser
+
+GELU = [f"mlp/gelu/{name}" for name in ("Div", "Erf", "Add", "Mul", "Mul_1")]
+MARKUP = '</script><img src=x onerror="document.title=`run`"><!--'
+
+
+@functools.cache
+def demo_profile():
+    return compiled(demo).profile(demo()[1], runs=1)
+
+
+def background(locator):
+    return locator.evaluate("(each) => getComputedStyle(each).background")
+
+
+def test_a_click_in_any_pane_lights_and_scrolls_the_others(explore):
+    explorer = explore(compiled(demo))
+    assert not any("erf" in line for line in explorer.in_sight("stablehlo"))
+    explorer.click("tree", "stem")
+    explorer.click("onnx", "mlp/gelu/Erf")
+    assert explorer.lit_nodes() == ["mlp/gelu/Erf"]
+    assert all(explorer.in_sight(pane, "recorded") for pane in PANES)
+    assert any("erf" in line for line in explorer.in_sight("stablehlo", "recorded"))
+
+    for pane in PANES[1:]:
+        explorer.click("onnx", "mlp/gelu/Erf")
+        explorer.page.locator(f"#{pane} .cursor .gutter").click()
+        assert [id for id in explorer.lit_nodes() if "gelu" in id] == GELU
+
+
+def test_the_story_has_the_rules_and_leads_to_the_neighbours(explore):
+    program = compiled(demo)
+    explorer = explore(program, "#node=stem/BatchNorm")
+    expect(explorer.story.locator("ol code").first).to_have_text("batch_norm_into_conv")
+    cards = explorer.story.locator(".kernel header .link:first-child")
+    expect(cards).to_have_text(list(program.explain("stem/BatchNorm").kernels))
+    explorer.story.get_by_role("button", name="stem/Conv").first.click()
+    assert explorer.lit_nodes() == ["stem/Conv"]
+    fed = explorer.story.locator("dt:text-is('feeds') + dd button").first
+    name = fed.text_content()
+    fed.click()
+    assert explorer.heading == name
+    explorer.click("onnx", "stem/Relu")
+    explorer.story.get_by_role("button", name="body").first.click()
+    expect(explorer.page.locator("#hlo .cursor code")).to_have_text(re.compile(r"^%.* \{$"))
+
+
+@pytest.mark.gpu_compiler
+def test_an_inferred_link_looks_different_from_both_ends(explore):
+    """cuDNN's call absorbs the Relu, and keeps only the name of the convolution."""
+    explorer = explore(compiled(demo, "h100"))
+    explorer.click("onnx", "stem/Relu")
+    (call,) = explorer.in_sight("hlo", "inferred")
+    assert "cudnn-conv" in call
+    explorer.page.locator("#hlo .cursor .gutter").click()
+    assert explorer.lit_nodes("recorded") == ["stem/Conv", "stem/BatchNorm"]
+    assert explorer.lit_nodes("inferred") == ["stem/Relu"]
+    assert "gradient" in background(explorer.row("onnx", "stem/Relu"))
+    assert "gradient" not in background(explorer.row("onnx", "stem/Conv"))
+
+
+def test_search_by_name_op_type_and_kernel(explore):
+    program = compiled(demo)
+    explorer = explore(program)
+    explorer.search("GELU mul")
+    assert explorer.in_sight("tree") == ["mlp", "gelu", "Mul", "Mul_1"]
+    for key, id in (("Enter", GELU[3]), ("Enter", GELU[4]), ("Shift+Enter", GELU[3])):
+        explorer.press(key)
+        assert explorer.lit_nodes() == [id]
+    explorer.press("Escape")
+    explorer.search("op:Mul")
+    expect(explorer.page.locator("#found")).to_have_text("3 nodes")
+    explorer.press("Escape")
+    explorer.search(program.kernels()[-1].name)
+    explorer.press("Enter")
+    assert explorer.heading == program.kernels()[-1].name
+
+
+def test_the_tree_and_the_filter_by_fate(explore):
+    explorer = explore(compiled(demo))
+    explorer.row("tree", "stem").locator(".caret").click()
+    assert explorer.in_sight("tree")[:2] == ["stem", "attention"]
+    explorer.click("tree", "stem")
+    assert explorer.lit_nodes() == [node.name for node in demo()[0].graph.node[:5]]
+    for fate in ("removed", "folded"):
+        explorer.page.locator("#fates").get_by_role("button", name=fate).click()
+    assert explorer.in_sight("tree") == ["head", "Identity", "Transpose"]
+    assert explorer.lit_nodes(None)[1:-1] == ["head/Identity", "head/Transpose"]
+
+
+def test_keys(explore):
+    program = compiled(demo)
+    explorer = explore(program)
+    page = explorer.page
+    explorer.press("1", "ArrowDown", "j", "j")
+    assert explorer.lit_nodes() == ["stem/BatchNorm"]
+    explorer.press("End", "k")
+    assert explorer.lit_nodes() == ["head/MatMul"]
+    explorer.press("m", "Home", "ArrowLeft", "ArrowDown")
+    assert explorer.heading == "attention"
+    explorer.press("3", "n", "n", "N")
+    expect(page.locator("#stablehlo output")).to_have_text(re.compile(r"^2 of \d+ linked"))
+    explorer.press("Escape")
+    assert explorer.lit_nodes() == []
+    explorer.press("]", "]", "]", "[")
+    assert explorer.heading == program.kernels()[1].name
+    explorer.press("4", "z")
+    expect(page.locator(".pane:visible h2")).to_have_text(["XLA HLO"])
+    explorer.press("z", "?")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    explorer.press("Escape")
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    assert explorer.lit_nodes() or explorer.lit_nodes("inferred")
+
+
+def test_the_address_restores_a_selection(explore):
+    explorer = explore(compiled(demo), "#node=nowhere")
+    page, headings = explorer.page, []
+    expect(explorer.story).to_contain_text("nothing called nowhere")
+    for pane, text in (("tree", "stem"), ("onnx", "stem/Relu"), ("ir", "conv["), ("hlo", "~")):
+        explorer.click(pane, text)
+        before = explorer.heading, explorer.lit_nodes()
+        page.reload()
+        assert (explorer.heading, explorer.lit_nodes()) == before
+        headings.append(explorer.heading)
+    page.go_back()
+    expect(explorer.story.locator("h2")).to_have_text(headings[-2])
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_role("button", name="Copy link").click()
+    expect(page.locator("#copy")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == page.url
+
+
+def test_dragging_over_text_does_not_select_but_the_next_click_does(explore):
+    explorer = explore(compiled(demo))
+    code = explorer.row("onnx", "stem/Relu").locator("code")
+    code.drag_to(code, source_position={"x": 20, "y": 8}, target_position={"x": 120, "y": 8})
+    assert "Relu" in explorer.page.evaluate("String(getSelection())")
+    assert explorer.lit_nodes() == []
+    explorer.click("onnx", "stem/Conv")
+    assert explorer.lit_nodes() == ["stem/Conv"]
+
+
+@pytest.mark.filterwarnings("ignore::jaxgraph.errors.PerformanceWarning")
+def test_a_program_without_a_kernel(explore):
+    model = parse("g (string[2] x) => (string[2] y) { [join] y = StringConcat(x, x) }", opset=20)
+    feed = {"x": np.array(["a", "b"], object)}
+    program = jaxgraph.load(model).compile(feed)
+    explorer = explore(program, profile=program.profile(feed, runs=1))
+    explorer.press("]")
+    explorer.click("onnx", "join")
+    expect(explorer.story).to_contain_text("host: it runs outside XLA")
+    expect(explorer.page.locator("#hlo output")).to_have_text("none linked")
+
+
+def test_a_loop_selects_its_body(explore):
+    explorer = explore(compiled(looping))
+    explorer.click("onnx", "loop: Loop")
+    assert explorer.lit_nodes() == ["loop", "keep", "step", "squash"]
+    expect(explorer.page.locator("#hlo .cursor")).to_contain_text(" while(")
+
+
+def test_a_profile_is_on_the_lines_and_in_the_flame_chart(explore):
+    profile = demo_profile()
+    explorer = explore(compiled(demo), profile=profile)
+    page, slowest = explorer.page, profile.kernels[0]
+
+    def seconds(row):
+        number, unit = row.locator(".time").text_content().lstrip("≤").split()
+        return pytest.approx(float(number) * {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3}[unit], rel=0.01)
+
+    assert seconds(explorer.row("onnx", "stem/Conv")) == profile.by_node["stem/Conv"].seconds
+    expect(explorer.row("onnx", "stem/Conv").locator(".time")).to_contain_text("≤")
+    explorer.press("]")
+    assert seconds(page.locator("#hlo .cursor")) == slowest.seconds
+
+    def width(frame):
+        return frame.bounding_box()["width"]
+
+    whole = width(page.locator(".frame").first)
+    module, share = max(profile.by_module.items(), key=lambda item: item[1].own_seconds)
+    frame = page.locator(".frame.module", has_text=re.compile(f"^{module} "))
+    assert width(frame) == pytest.approx(whole * share.own_seconds / profile.total_seconds, abs=1)
+    frame.dblclick()
+    assert explorer.heading == module and width(frame) == whole
+    page.get_by_role("button", name="Zoom out").click()
+    page.locator(f".frame[title^='{slowest.name}\\a ']").click()
+    assert explorer.heading == slowest.name
+
+
+def test_light_and_dark(explore):
+    explorer = explore(compiled(demo))
+    body = explorer.page.locator("body")
+    light = background(body)
+    explorer.page.emulate_media(color_scheme="dark")
+    assert light.startswith("rgb(255, 255, 255)") and background(body) != light
+    explorer.press("t")
+    assert background(body) == light
+
+
+def test_names_stay_text(explore, tmp_path):
+    names = [MARKUP, f"{MARKUP}/__proto__/x", "__proto__", "constructor", "a&b=c#d %41+{{7*7}}"]
+    model = chain([*names, "line\nbreak"])
+    model.graph.input[0].name = model.graph.node[0].input[0] = MARKUP
+    model.graph.node[0].doc_string = model.graph.doc_string = model.doc_string = MARKUP
+    model.graph.node[2].metadata_props.add(
+        key="pkg.torch.onnx.name_scopes", value="['', '<b>constructor</b>', 'op']"
+    )
+    path = tmp_path / "<img src=x onerror=run()>.onnx"
+    path.write_bytes(model.SerializeToString())
+    program = jaxgraph.load(path).compile()
+    feed = {MARKUP: floats(4, 8)}
+    explorer = explore(program, profile=program.profile(feed, runs=1))
+    page = explorer.page
+    explorer.press("1", "j")
+    addresses = {}
+    for name in [*names, r"'line\nbreak'"]:
+        explorer.press("j")
+        addresses[name] = page.url
+    for name, address in addresses.items():
+        page.goto(address)
+        expect(explorer.story.locator("h2")).to_have_text(name)
+        assert explorer.in_sight("stablehlo", "recorded")
+        assert page.locator("img, b:text('constructor')").count() == 0
+    assert MARKUP in page.locator("#signature").text_content()
+    assert page.title() == f"{path.name} · jaxgraph"
+    explorer.search("__proto__")
+    expect(page.locator("#found")).to_have_text("2 nodes")
+
+
+def test_the_policy_blocks_other_scripts(browser, tmp_path):
+    (tmp_path / "other.js").write_text("document.title = 'run'")
+    added = "<script>document.title = 'run'</script><script src='other.js'></script></body>"
+    html = compiled(demo).report()._html.replace("</body>", added)
+    (tmp_path / "report.html").write_text(html, "utf-8")
+    with browser.new_page() as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.title() != "run" and Explorer(page).in_sight("onnx")
+
+
+def test_two_reports_in_a_notebook_stay_apart(page, tmp_path):
+    cells = [compiled(network).report()._repr_html_() for network in (demo, looping)]
+    (tmp_path / "notebook.html").write_text('<meta charset="utf-8">' + "".join(cells), "utf-8")
+    page.goto((tmp_path / "notebook.html").as_uri())
+    first, second = (Explorer(page.frame_locator("iframe").nth(i)) for i in range(2))
+    first.click("onnx", "stem/Relu")
+    second.click("onnx", "step: MatMul")
+    assert (first.lit_nodes(), second.lit_nodes()) == (["stem/Relu"], ["step"])
+    expect(first.page.locator("#copy")).to_be_hidden()
+    assert "#" not in page.url
+    assert page.evaluate("document.querySelector('iframe').contentDocument") is None
+
+
+def test_ten_thousand_nodes_draw_only_the_rows_in_sight(explore):
+    """All but the last are no-ops, which keeps XLA's part of the test short."""
+    nodes = [f'["layer.{i // 100}/n{i}"] t{i + 1} = Identity(t{i})' for i in range(9999)]
+    model = parse(f"g (float[4] t0) => (float[4] y) {{ {' '.join(nodes)} [last] y = Sin(t9999) }}")
+    explorer = explore(jaxgraph.load(model).compile())
+    explorer.page.locator("#onnx .rows").hover()
+    explorer.page.mouse.wheel(0, 100_000)
+    explorer.click("onnx", "n5003:")
+    assert explorer.in_sight("tree", "recorded") == ["n5003"]
+    explorer.press("End", "k")
+    assert explorer.lit_nodes() == ["last"] and explorer.in_sight("hlo", "recorded")
+    assert explorer.page.locator(".row").count() < 200
