@@ -9,22 +9,24 @@ never lose their identity.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jaxgraph.provenance.dataflow import Op, unique
 from jaxgraph.provenance.opcodes import CONTRACTIONS, CONTROL, HEAVY, MOVES, epilogue, may_compute
 from jaxgraph.provenance.plan import Plan
 
 Matches = dict[Op, tuple[Op, ...]]
+_IsShare = Callable[[int, int], bool]
 
 
-def align(ops: list[Op], plan: Plan) -> Matches:
-    return _Alignment(ops, plan).run()
+def align(ops: list[Op], plan: Plan, is_share: _IsShare) -> Matches:
+    """The plan has whole tensors, and a partitioned module one device's share of each."""
+    return _Alignment(ops, plan, is_share).run()
 
 
 class _Alignment:
-    def __init__(self, ops: list[Op], plan: Plan) -> None:
-        self._ops, self._plan = ops, plan
+    def __init__(self, ops: list[Op], plan: Plan, is_share: _IsShare) -> None:
+        self._ops, self._plan, self._is_share = ops, plan, is_share
         self._named = {op: self._candidates_by_name(op) for op in ops if op.tokens}
         self._recorded = {planned for found in self._named.values() for planned in found}
         self._matches: Matches = defaultdict(tuple)
@@ -93,7 +95,7 @@ class _Alignment:
 
     def _score(self, op: Op, planned: Op) -> float:
         """How well the two agree in themselves, in their operands and in their consumers."""
-        score = 2.0 * (op.opcode == planned.opcode) + (op.size == planned.size)
+        score = 2.0 * (op.opcode == planned.opcode) + self._is_share(op.size, planned.size)
         score += 2 * (op.primitive == planned.primitive) - (planned in self._recorded)
         sources = set(planned.sources)
         for source in op.sources:
@@ -196,7 +198,7 @@ class _Alignment:
             found = [
                 move
                 for move in _moves_into(ends)
-                if move.opcode == op.opcode and move.size == op.size
+                if move.opcode == op.opcode and self._is_share(op.size, move.size)
                 if not starts or not starts.isdisjoint(move.sources)
                 if starts is upstream or move not in self._recorded
             ]

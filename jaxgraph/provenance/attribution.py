@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxgraph.provenance.alignment import Matches, align
 from jaxgraph.provenance.dataflow import Op, flatten, innermost, unique
 from jaxgraph.provenance.hlo import Instruction, Module
-from jaxgraph.provenance.opcodes import HEAVY, MOVES, VIEWS
+from jaxgraph.provenance.opcodes import COLLECTIVES, HEAVY, MOVES, SUMMING, VIEWS
 from jaxgraph.provenance.plan import Plan
 
 
@@ -31,7 +31,7 @@ class Attribution:
         self.flow, self._plan, self._ids = flatten(module), plan, ids
         self._output_nodes = output_nodes or {}
         ops = self.flow.ops
-        self._matches = align(ops, plan) if plan else _by_name_alone(ops)
+        self._matches = align(ops, plan, module.is_share) if plan else _by_name_alone(ops)
         self._heavy = set(
             self._nodes(op for op in (plan.ops if plan else ops) if op.opcode in HEAVY)
         )
@@ -48,7 +48,8 @@ class Attribution:
         others = self._nodes(sorted(matched, key=lambda planned: planned.opcode in MOVES))
         if dots and instruction.opcode != "call":
             others = tuple(id for id in others if id not in self._heavy)
-        nodes = unique((*dots, *others, *self._expansions(ops))) or self._served(ops)
+        nodes = unique((*dots, *others, *self._expansions(ops), *self._exchanged_for(ops)))
+        nodes = nodes or self._served(ops)
         named = [op for op in ops if not (op.is_constant and op.opcode in VIEWS) or len(ops) < 3]
         labelled = [instruction, *(op.instruction for op in named if op.instruction)]
         recorded = {id for each in labelled for id in self._named_by(each)}
@@ -84,6 +85,12 @@ class Attribution:
     def _expansions(self, ops: list[Op]) -> list[str]:
         """A broadcast is work only where it is all that its node does."""
         return self._views_named_on(op for op in ops if op.opcode == "broadcast" and op.sources)
+
+    def _exchanged_for(self, ops: list[Op]) -> Iterator[str]:
+        """A sum across devices ends its operand's work. Any other collective serves its readers."""
+        for op in (op for op in ops if op.opcode in COLLECTIVES):
+            ends = op.sources if op.opcode in SUMMING else op.consumers
+            yield from self._done_by(ends) or self._served([op])
 
     def _served(self, ops: list[Op]) -> tuple[str, ...]:
         """The nodes of a kernel that does no planned work: a copy, a layout change, a fill."""

@@ -14,7 +14,7 @@ from jaxgraph.ir.scopes import heaviest_first
 from jaxgraph.provenance import cost, hlo
 from jaxgraph.provenance.attribution import Attribution
 from jaxgraph.provenance.dataflow import Op, unique
-from jaxgraph.provenance.opcodes import CONTROL, HEAVY, MOVES
+from jaxgraph.provenance.opcodes import COLLECTIVES, CONTROL, HEAVY, MOVES
 from jaxgraph.provenance.plan import Plan
 from jaxgraph.provenance.source_map import FATES, Explanation, Kernel, SourceMap, StageMap
 
@@ -121,6 +121,7 @@ def _kind(kernel: hlo.Instruction, ops: list[Op]) -> str:
     opcodes = {op.opcode for op in ops}
     notable = (
         *sorted(HEAVY),
+        *sorted(COLLECTIVES),
         "custom-call",
         "sort",
         "scatter",

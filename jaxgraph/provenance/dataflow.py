@@ -11,10 +11,11 @@ from typing import Any
 from jaxgraph.errors import Error
 from jaxgraph.ir import scopes
 from jaxgraph.provenance.hlo import Computation, Instruction, Module
-from jaxgraph.provenance.opcodes import MOVES, NOT_KERNELS, VIEWS, effective_opcode
+from jaxgraph.provenance.opcodes import COLLECTIVES, MOVES, NOT_KERNELS, VIEWS, effective_opcode
 
 _DEEPEST_CALL = 150
 _OPS_PER_INSTRUCTION = 1000  # a function is opened once for each call, which could multiply
+_PASSED_THROUGH = VIEWS | MOVES | COLLECTIVES  # a collective is a move between devices
 
 Tree = Any  # an Op, or a list of trees for a tuple
 
@@ -38,7 +39,7 @@ class Op:
 
     @property
     def computes(self) -> bool:
-        return self.opcode not in VIEWS and self.opcode not in MOVES
+        return self.opcode not in _PASSED_THROUGH
 
 
 def connect(ops: list[Op]) -> None:
@@ -101,6 +102,7 @@ def flatten(module: Module) -> Dataflow:
 class _Flattener:
     def __init__(self, module: Module) -> None:
         self._module, self.flow = module, Dataflow()
+        self._offsets: set[Op] = set()  # those that follow from the device's number alone
         count = sum(len(each.instructions) for each in module.computations.values())
         self._steps, self._most_steps = itertools.count(), _OPS_PER_INSTRUCTION * count
 
@@ -146,11 +148,18 @@ class _Flattener:
             within = inside(kernels=kernels, within=instruction, tokens=tokens)
             return self.computation(bodies[0], operands, within)
 
+        def add(inputs: list[Op]) -> Op:
+            op = Op(work, inputs, instruction.size, tokens, primitive)
+            op.instruction, op.kernels, op.owner = instruction, kernels, place.owner
+            self.flow.ops.append(op)
+            self._see_through_partitioning(op)
+            return op
+
+        work = effective_opcode(instruction)
+        if work in COLLECTIVES and len(leaves := _leaves(operands)) > 1:
+            return [add([leaf]) for leaf in leaves]  # XLA combines those of unrelated tensors
         # A while or a conditional stands for its overhead. The data flows through its bodies.
-        read = operands[:1] if opcode == "conditional" else operands
-        op = Op(effective_opcode(instruction), _leaves(read), instruction.size, tokens, primitive)
-        op.instruction, op.kernels, op.owner = instruction, kernels, place.owner
-        self.flow.ops.append(op)
+        op = add(_leaves(operands[:1] if opcode == "conditional" else operands))
         if opcode == "while":
             condition = inside(within=instruction, owner=op, tokens=tokens, is_condition=True)
             for body in called(instruction, "condition"):
@@ -163,6 +172,19 @@ class _Flattener:
             within = inside(within=instruction, owner=op)
             return self._merge([self.computation(body, [tree], within) for body, tree in pairs])
         return op
+
+    def _see_through_partitioning(self, op: Op) -> None:
+        """A device takes its share of a tensor by a dynamic slice that no node asked for."""
+
+        def are_offsets(ops: list[Op]) -> bool:
+            variable = [each for each in ops if each.opcode != "constant"]
+            return bool(variable) and self._offsets.issuperset(variable)
+
+        if op.opcode == "partition-id" or (op.size == 1 and are_offsets(op.inputs)):
+            op.opcode = "bitcast"
+            self._offsets.add(op)
+        elif op.opcode == "dynamic-slice" and are_offsets(op.inputs[1:]):
+            op.opcode = "slice"
 
     def _merge(self, trees: list[Tree]) -> Tree:
         if all(isinstance(tree, list) for tree in trees):

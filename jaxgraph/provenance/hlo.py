@@ -22,6 +22,7 @@ _PARENTHESIS = re.compile(r"[()]")
 _OPERAND = re.compile(rf"(?<![\w.-])({_NAME})(?![\[=])")
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*+)"?')
 _ARRAY = re.compile(r"\b([a-z]\w*+)\[([\d,<=]*+)\]")
+_PARTITIONS = re.compile(r"\bnum_partitions=([1-9]\d{0,8})")
 _NUMBER = re.compile(r"\d{1,18}")
 
 
@@ -79,8 +80,13 @@ class Computation:
 class Module:
     name: str
     is_scheduled: bool = False
+    devices: int = 1
     computations: dict[str, Computation] = field(default_factory=dict)
     entry: Computation | None = None
+
+    def is_share(self, size: int, whole: int) -> bool:
+        """Whether each device may hold `size` elements of a tensor that has `whole`."""
+        return size == whole or (0 < size < whole and size * self.devices % whole == 0)
 
     def called(self, instruction: Instruction, *attributes: str) -> list[Computation]:
         names = [name for each in attributes for name in instruction.attribute(each).split(",")]
@@ -98,7 +104,8 @@ def read(text: str) -> list[Module]:
             _add_instruction(current or loose, start, line, number)
         elif header := _MODULE.search(line):
             _require_closed(current)
-            modules.append(Module(header[1], "is_scheduled=true" in line))
+            devices = int(found[1]) if (found := _PARTITIONS.search(line)) else 1
+            modules.append(Module(header[1], "is_scheduled=true" in line, devices))
         elif (opening := _COMPUTATION.match(line)) and line.rstrip().endswith("{"):
             current = modules[-1].computations[opening[2]] = Computation(opening[2])
             if opening[1]:

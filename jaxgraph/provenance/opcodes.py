@@ -17,6 +17,9 @@ VIEWS = frozenset({"constant", "bitcast", "reshape", "broadcast", "merge"})
 MOVES = frozenset({"transpose", "copy", "slice", "concatenate", "pad", "reverse", "convert"})
 CONTROL = frozenset({"while", "conditional"})
 HEAVY = frozenset({"dot", "convolution"})
+# What XLA inserts between devices. These two finish a sum of which each device has a part.
+SUMMING = frozenset({"all-reduce", "reduce-scatter"})
+COLLECTIVES = SUMMING | {"all-gather", "all-to-all", "collective-permute", "collective-broadcast"}
 
 # An opcode that we emit -> others that XLA may compute it with.
 _BECOMES = {
@@ -35,6 +38,7 @@ _BECOMES = {
     "scatter": {"dynamic-update-slice", "while"},
     "sort": {"custom-call"},
     "transpose": {"copy"},
+    "custom-partitioning": {*HEAVY, "custom-call"},
 }
 # An opcode -> the pairs of ours that XLA makes it from.
 CONTRACTIONS = {
@@ -49,11 +53,15 @@ def may_compute(opcode: str, planned: str) -> bool:
 
 def effective_opcode(instruction: Instruction) -> str:
     """A library call for a dot or a convolution counts as one."""
+    if (work := instruction.opcode.removesuffix("-start").removesuffix("-done")) in COLLECTIVES:
+        return work
     if instruction.opcode.endswith("-done"):  # it only waits for the work that its start began
         return "bitcast"
     if instruction.opcode != "custom-call":
         return instruction.opcode
     target = instruction.attribute("custom_call_target").lower()
+    if target == "customspmdpartitioning":  # on a mesh, JAX's stand-in for cuDNN's attention
+        return "custom-partitioning"
     if "conv" in target and "reorder" not in target:
         return "convolution"
     if "gemm" in target or "matmul" in target or "fmha" in target:

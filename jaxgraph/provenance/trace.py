@@ -46,13 +46,20 @@ def record(run: Callable[[], object], runs: int) -> tuple[list[Event], float]:
 
 
 def instruction_events(planes: Iterable[Any]) -> list[Event]:
-    """Where a GPU ran the kernels, the host's events for them are only their launches."""
-    events = {plane.name: list(_events(plane)) for plane in planes}
-    on_device = [event for name in events if name.startswith("/device:") for event in events[name]]
-    return on_device or [event for each in events.values() for event in each]
+    """Each device of a mesh runs every kernel, so a module's events are those of its first device.
+
+    Where a GPU ran the kernels, the host's events for them are only their launches.
+    """
+    found = [(plane.name, *each) for plane in planes for each in _events(plane)]
+    found = [each for each in found if each[0].startswith("/device:")] or found
+    first: dict[str, tuple[str, int]] = {}
+    for plane, ordinal, event in found:
+        first[event.module] = min(first.get(event.module, (plane, ordinal)), (plane, ordinal))
+    return [event for plane, ordinal, event in found if first[event.module] == (plane, ordinal)]
 
 
-def _events(plane: Any) -> Iterator[Event]:
+def _events(plane: Any) -> Iterator[tuple[int, Event]]:
+    """With the number of the CPU device. Each GPU has a plane of its own."""
     lines = list(plane.lines)
     # A GPU's other lines are derived from its streams, and would count each kernel again.
     lines = [line for line in lines if line.name.startswith("Stream")] or lines
@@ -64,7 +71,8 @@ def _events(plane: Any) -> Iterator[Event]:
         if "hlo_op" in stats:
             duration = max(event.duration_ns, ends.get(stats.get("_p"), 0) - event.start_ns)
             module, track = str(stats.get("hlo_module", "")), f"{plane.name} {line_name}"
-            yield Event(module, str(stats["hlo_op"]), track, event.start_ns, duration)
+            timed = Event(module, str(stats["hlo_op"]), track, event.start_ns, duration)
+            yield int(stats.get("device_ordinal", 0)), timed
 
 
 def _is_end(event: Any, stats: dict[str, Any]) -> bool:
