@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
 from jaxgraph.atomic import PathLike
 from jaxgraph.cache import Cache
 from jaxgraph.converters.files import Source, read_model
@@ -24,7 +26,9 @@ from jaxgraph.program import Program
 from jaxgraph.rewrites.precision import require_matches
 from jaxgraph.rewrites.rules import Rule
 from jaxgraph.runtime.entropy import Entropy
+from jaxgraph.runtime.partitioning import Partitioning, Patterns
 from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.shardable import shardable
 from jaxgraph.stages import Stages
 
 if TYPE_CHECKING:
@@ -59,6 +63,7 @@ class Model(Displayed):
         self._interface = Interface(source.graph)
         self._weights = WeightStore()
         self._programs: Cache[Program] = Cache(_PROGRAMS_KEPT)
+        self._partitionings: Cache[Partitioning] = Cache(_PROGRAMS_KEPT)
         self._entropy = functools.cache(Entropy)
         self._is_supported = False
 
@@ -85,6 +90,8 @@ class Model(Displayed):
         seed: int | None = None,
         dump_to: PathLike | None = None,
         dump_passes: bool = False,
+        mesh: Mesh | AbstractMesh | None = None,
+        shardings: Mapping[str, PartitionSpec] | None = None,
     ) -> Program:
         """The program for one input signature.
 
@@ -103,8 +110,12 @@ class Model(Displayed):
             seed: makes the series of runs repeatable, for a model with random ops.
             dump_to: a folder for XLA's dump and the source map, to give to `annotate`.
             dump_passes: also dump the module after each XLA pass that changes it.
+            mesh: the devices to run on. An `AbstractMesh` suits a target that only compiles.
+            shardings: a spec, in the ONNX layout, for the inputs and weights that a glob matches.
+                The first match counts, and the other tensors are replicated.
         """
         options = Options.of(
+            self._partition,
             target=target,
             precision=precision,
             keep_float32=keep_float32,
@@ -116,6 +127,8 @@ class Model(Displayed):
             seed=seed,
             dump_to=dump_to,
             dump_passes=dump_passes,
+            mesh=mesh,
+            shardings=shardings,
         )
         self._require_support()
         types = self._interface.signature({} if inputs is None else inputs, dims or {})
@@ -157,6 +170,8 @@ class Model(Displayed):
         """
         from jaxgraph.debug.verification import verify
 
+        if self._checked(compile_options).spans_processes:
+            raise Error("verify runs in one process: give it a mesh of this process's devices")
         return verify(self, inputs, reference, tolerance, progress, compile_options)
 
     def to_jax(self, **compile_options: Any) -> tuple[PureFunction, dict[str, Any]]:
@@ -165,6 +180,8 @@ class Model(Displayed):
         `params` has the trainable weights, by their ONNX names and in their ONNX layout.
         """
         options = self._checked(compile_options)
+        if options.partitioning:
+            raise Error("a JAX function takes no mesh: shard its params and inputs yourself")
         self._require_support()
         self._require_nodes(options.keep_float32)
         function = PureFunction(self._source.graph, self._dialect, options)
@@ -176,11 +193,15 @@ class Model(Displayed):
 
         return OnnxModule(*self.to_jax(**compile_options))
 
-    @staticmethod
-    def _checked(options: Mapping[str, Any]) -> Options:
+    def _checked(self, options: Mapping[str, Any]) -> Options:
         for name in options.keys() - _DEFAULT_OPTIONS.keys():
             raise Error(f"there is no option {name!r}.{did_you_mean(name, _DEFAULT_OPTIONS)}")
-        return Options.of(**{**_DEFAULT_OPTIONS, **options})
+        return Options.of(self._partition, **{**_DEFAULT_OPTIONS, **options})
+
+    def _partition(self, mesh: Mesh, patterns: Patterns) -> Partitioning:
+        return self._partitionings.get(
+            (mesh, patterns), lambda: Partitioning(mesh, patterns, shardable(self._source.graph))
+        )
 
     def _require_support(self) -> None:
         if not self._is_supported:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxgraph.atomic import PathLike, make_folder
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites import on_mesh, pipeline
 from jaxgraph.rewrites.precision import HALF_TYPES, Policy
 from jaxgraph.rewrites.rules import Rule
 from jaxgraph.runtime import targets
 from jaxgraph.runtime.executable import Dump
+from jaxgraph.runtime.partitioning import Partitioning, Patterns, checked_patterns
 
 _PRECISIONS = ("highest", *HALF_TYPES)
 
@@ -26,10 +29,12 @@ class Options:
     strict: bool
     seed: int | None
     dump: Dump | None
+    partitioning: Partitioning | None
 
     @classmethod
     def of(
         cls,
+        partition: Callable[[Mesh, Patterns], Partitioning],
         *,
         target: str | None,
         precision: str | None,
@@ -42,7 +47,10 @@ class Options:
         seed: int | None,
         dump_to: PathLike | None,
         dump_passes: bool,
+        mesh: Mesh | AbstractMesh | None,
+        shardings: Mapping[str, PartitionSpec] | None,
     ) -> Options:
+        """`partition` finds the model's tensors that the patterns match."""
         if not (precision is None or (isinstance(precision, str) and precision in _PRECISIONS)):
             choices, near = (
                 ", ".join(map(repr, _PRECISIONS)),
@@ -52,7 +60,14 @@ class Options:
         keep = _patterns(keep_float32)
         if not isinstance(seed, int | None):
             raise Error(f"the seed must be an integer, not {seed!r}")
-        resolved = targets.resolve(target)
+        patterns = () if shardings is None else checked_patterns(shardings)
+        if mesh is not None:
+            resolved, mesh = targets.resolve_mesh(target, mesh)
+            partitioning = partition(mesh, patterns)
+        elif patterns:
+            raise Error("shardings need a mesh: give mesh=jax.make_mesh(...)")
+        else:
+            resolved, partitioning = targets.resolve(target), None
         disable = [disable] if isinstance(disable, str) else list(disable)
         rules = list(rules) if isinstance(rules, Iterable) else [rules]
         half = None
@@ -60,10 +75,16 @@ class Options:
             half = Policy(HALF_TYPES[precision], half_results=resolved.platform == "gpu", keep=keep)
         gpu = resolved if resolved.platform == "gpu" else None
         passes = pipeline.passes(resolved.platform, optimize, disable, rules, half, gpu)
+        if partitioning:
+            passes = on_mesh.adapted(passes, partitioning.weight_split)
         if dump_passes and dump_to is None:
             raise Error("dump_passes needs a folder to write to: give dump_to")
         dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)
-        return cls(resolved, passes, precision, keep, symbols, strict, seed, dump)
+        return cls(resolved, passes, precision, keep, symbols, strict, seed, dump, partitioning)
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.partitioning is not None and self.partitioning.mesh.is_multi_process
 
 
 def _patterns(given: Iterable[str]) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import onnx
 
+from jaxgraph import jax_export
 from jaxgraph.atomic import PathLike
 from jaxgraph.cache import Cache
 from jaxgraph.converters.export import export
@@ -30,6 +31,7 @@ from jaxgraph.provenance.profile import Profile
 from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
 from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.sharded import readable
 from jaxgraph.stage_report import log
 from jaxgraph.stages import Caller, Stage, Stages, Stopwatch
 
@@ -84,9 +86,7 @@ class Program(Displayed):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """NumPy arrays by output name."""
-        return {
-            name: _map_tensors(np.array, value) for name, value in self._execute(inputs).items()
-        }
+        return {name: _map_tensors(_to_numpy, x) for name, x in self._execute(inputs).items()}
 
     @property
     def graph(self) -> Graph:
@@ -121,7 +121,10 @@ class Program(Displayed):
         return self.source_map().explain(node_id)
 
     def profile(self, inputs: Mapping[str, Any], *, runs: int = 5) -> Profile:
-        """The mean time of each kernel over `runs` runs, after one that warms up."""
+        """The mean time of each kernel over `runs` runs, after one that warms up.
+
+        On a mesh, the times are those of one device, not a sum over all.
+        """
         if not isinstance(runs, int) or runs < 1:
             raise Error(f"runs must be 1 or more, not {runs!r}")
 
@@ -154,6 +157,13 @@ class Program(Displayed):
 
         return export(self._source, self._stages._dialect, self._types, rewrite, path)
 
+    def export(self) -> jax.export.Exported:
+        """An artifact that holds the weights and the names, and runs without jaxgraph.
+
+        Its `call(inputs)` gives the outputs by name. With random ops, it also takes `key=`.
+        """
+        return jax_export.export(self._stages, self._first, self._start, self._types)
+
     def dump(
         self,
         inputs: Mapping[str, Any],
@@ -169,11 +179,15 @@ class Program(Displayed):
         """
         from jaxgraph.debug.dump import dump
 
+        if self._options.spans_processes:
+            raise Error("dump runs in one process: compile for a mesh of this process's devices")
         return dump(self, inputs, pattern, op_type, save)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type}" for name, type in self._types.items())
-        return f"<Program for {self._options.target.name} ({inputs})>"
+        partitioning = self._options.partitioning
+        count = f"{partitioning.mesh.size} x " if partitioning else ""
+        return f"<Program for {count}{self._options.target.name} ({inputs})>"
 
     def _compiled_stages(self) -> list[Stage]:
         stages = [stage for stage in list(self._stages.latest.values()) if not stage.is_empty]
@@ -200,6 +214,8 @@ class Program(Displayed):
         if not target.can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
         values = self._accept(inputs)
+        if not self._first.is_whole_model:  # the host may have to read any of them
+            values = {name: _map_tensors(readable, value) for name, value in values.items()}
         caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
         results = self._stages.run(self._first, self._start, values, caller)
         return dict(zip(self._start.outputs, results, strict=True))
@@ -233,13 +249,20 @@ class Program(Displayed):
     def _to_device(self, tensor: Any) -> Any:
         if tensor.dtype == np.object_:
             return tensor
+        place = self._options.target.device
+        if partitioning := self._options.partitioning:
+            place = jax.NamedSharding(partitioning.given_mesh, jax.P())
         with jax.enable_x64(True):
-            return jax.device_put(tensor, self._options.target.device)
+            return jax.device_put(tensor, place)
 
 
 class _ProfilingCaller(Caller):
     def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
         return stage.executable.for_profiling()(arrays, keys)
+
+
+def _to_numpy(tensor: Any) -> np.ndarray:
+    return np.array(readable(tensor))
 
 
 def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:

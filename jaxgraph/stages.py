@@ -36,6 +36,7 @@ from jaxgraph.options import Options
 from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.sharded import ShardedExecutable
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.stage_report import StageReport, log
 
@@ -75,6 +76,13 @@ def gather(result: Any, outputs: tuple[Any, ...]) -> Any:
     if isinstance(result, list):
         return [gather(each, outputs) for each in result]
     return None if result is None else outputs[result]
+
+
+def require_one_stage(stage: ImportedStage) -> None:
+    causes = [f"{node.source}: {node.reason}" for node in stage.host_nodes]
+    causes += [f"node {id!r}: a shape depends on data" for id in dict(list(stage.questions))]
+    if causes or stage.strings:
+        raise Error(f"the model is not one JAX function: {'; '.join(causes) or 'it has strings'}")
 
 
 class Caller:
@@ -194,13 +202,7 @@ class Stages:
         self._admit([node for node in imported.host_nodes if not node.source.subgraphs])
         with timed("rewrite"):
             self._rewrite(imported.graph)
-        executable = Executable(
-            imported.graph,
-            options.target,
-            self._store,
-            precision=options.precision,
-            symbols=options.symbols,
-        )
+        executable = self.executable(imported, is_first=not cause)
         stage = Stage(imported, executable, seconds)
         if not stage.is_empty and self._compiles_ahead:
             with timed("lower"):
@@ -213,6 +215,23 @@ class Stages:
         for node in imported.host_nodes:
             log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
+
+    def executable(self, imported: ImportedStage, is_first: bool) -> Executable:
+        options = self._options
+        arguments = imported.graph, options.target, self._store
+        settings: dict[str, Any] = {"precision": options.precision, "symbols": options.symbols}
+        if options.partitioning is None:
+            return Executable(*arguments, **settings)
+        executable = ShardedExecutable(
+            *arguments,
+            partitioning=options.partitioning,
+            input_names=["" if path else name for name, path in imported.inputs],
+            is_read_by_host=not is_first or bool(imported.rest or imported.host_nodes),
+            **settings,
+        )
+        if executable.is_random and options.spans_processes and options.seed is None:
+            raise Error("the model has random ops, so all processes must give the same seed=")
+        return executable
 
     def _rewrite(self, graph: Graph) -> None:
         optimize(graph, self._options.passes)

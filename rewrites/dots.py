@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxgraph.ir.constants import Constant, Recipe
@@ -17,21 +17,26 @@ from jaxgraph.rewrites.rules import Declined, Outcome, rule
 _MOST_IN_ONE = 3
 
 _Waiting = dict[Any, collections.deque[Node]]  # by their attributes, the dots not yet merged
+SplitOf = Callable[[Constant], dict[int, Any]]  # which axes of a weight lie over which devices
 
 
 @rule(Op("matmul", "x", Const()), exact=False)
-def merge_dots(b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting]) -> Outcome:
+def merge_dots(
+    b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting], split_of: SplitOf = lambda _: {}
+) -> Outcome:
     """x @ A + a, x @ B + b -> slices of x @ concat(A, B) + concat(a, b), for up to three."""
     if len(x.uses) < 2 or not _can_merge(root, x):
         return None
-    dots = _group(root, x, memo)
+    if 1 in _split(root.inputs[1], split_of):
+        return Declined("its columns are split over devices")
+    dots = _group(root, x, memo, split_of)
     if len(dots) < 2:
         return None
     b.symbols = _symbols(dots)
     y = b.matmul(x, b.concat(*(dot.inputs[1] for dot in dots), axis=1), **root.attrs)
     ends = dots
     biased = [found for found in map(_bias_add, dots) if found is not None]
-    if len(biased) == len(dots):
+    if len(biased) == len(dots) and not any(_split(bias, split_of) for _, bias in biased):
         ends = [add for add, _ in biased]
         b.symbols = _symbols(ends)
         vectors = [b.reshape(bias, shape=bias.shape[-1:]) for _, bias in biased]
@@ -45,14 +50,18 @@ def merge_dots(b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting]) ->
     }
 
 
-def _group(root: Node, x: Value, memo: dict[Value, _Waiting]) -> list[Node]:
+def _group(root: Node, x: Value, memo: dict[Value, _Waiting], split_of: SplitOf) -> list[Node]:
     """`root` and its partners. The users of `x` are read once, however many there are."""
+
+    def kind(dot: Node) -> Any:
+        return frozenset(dot.attrs.items()), *_split(dot.inputs[1], split_of).items()
+
     if x not in memo:
         memo[x] = collections.defaultdict(collections.deque)
         for user in x.users:
             if _can_merge(user, x):
-                memo[x][frozenset(user.attrs.items())].append(user)
-    waiting = memo[x][frozenset(root.attrs.items())]
+                memo[x][kind(user)].append(user)
+    waiting = memo[x][kind(root)]
     by_weight = {root.inputs[1].constant: root}  # equal weights are a common subexpression
     while waiting and len(by_weight) < _MOST_IN_ONE:
         if _can_merge(dot := waiting.popleft(), x):
@@ -60,6 +69,10 @@ def _group(root: Node, x: Value, memo: dict[Value, _Waiting]) -> list[Node]:
     if len(by_weight) == 1:
         waiting.append(root)
     return list(by_weight.values())
+
+
+def _split(value: Value, split_of: SplitOf) -> dict[int, Any]:
+    return split_of(value.constant) if value.constant else {}
 
 
 def _can_merge(node: Node, x: Value) -> bool:

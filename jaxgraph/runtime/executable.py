@@ -7,7 +7,7 @@ import copy
 import functools
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,18 @@ import numpy as np
 
 from jaxgraph.errors import Error
 from jaxgraph.ir import scopes
+from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.registry import Array, is_random, onnx_semantics
 from jaxgraph.runtime.lowering import Lowering
 from jaxgraph.runtime.targets import Target
-from jaxgraph.runtime.weights import WeightStore, named_weights, with_unique_names
+from jaxgraph.runtime.weights import (
+    WeightStore,
+    is_never_committed,
+    named_weights,
+    with_unique_names,
+)
 
 _KEYS = TensorType(np.uint32, (2, 2))
 _NOTHING = contextlib.nullcontext()
@@ -63,6 +69,9 @@ class Executable:
         self.weights = named_weights(graph)
         self.inputs = with_unique_names([(next(iter(v.tensors), "input"), v) for v in graph.inputs])
         self.is_random = any(map(is_random, graph))
+        self.input_shardings = [target.sharding] * len(self.inputs)
+        self._replicated = target.sharding
+        self._out_sharding: jax.sharding.Sharding | None = target.sharding
         self._lowered: jax.stages.Lowered | None = None
         self._compiled: jax.stages.Compiled | None = None
         self._unbuffered: Executable | None = None
@@ -84,17 +93,30 @@ class Executable:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
             return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)
 
-        def abstract(type: TensorType) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(type.shape, type.dtype, sharding=self.target.sharding)
-
         function.__name__ = self.name
-        jitted = jax.jit(function, out_shardings=self.target.sharding)
-        with onnx_semantics(), jax.default_matmul_precision(self._precision):
+        jitted = jax.jit(function, out_shardings=self._out_sharding)
+        inputs = zip(self.inputs.items(), self.input_shardings, strict=True)
+        with self.tracing():
             return jitted.lower(
-                {name: abstract(weight.type) for name, weight in self.weights.items()},
-                {name: abstract(value.type) for name, value in self.inputs.items()},
-                abstract(_KEYS) if self.is_random else None,
+                {
+                    name: abstract(c.type, self.weight_sharding(c))
+                    for name, c in self.weights.items()
+                },
+                {name: abstract(value.type, sharding) for (name, value), sharding in inputs},
+                abstract(_KEYS, self._replicated) if self.is_random else None,
             )
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with onnx_semantics(), jax.default_matmul_precision(self._precision), self._on_devices():
+            yield
+
+    def _on_devices(self) -> contextlib.AbstractContextManager[Any]:
+        """In place of any mesh that the user has set."""
+        return _NOTHING if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+
+    def weight_sharding(self, weight: Constant) -> jax.sharding.Sharding:
+        return self._replicated
 
     def compile(self, dump: Dump | None = None) -> jax.stages.Compiled:
         self._compiled = self._compiled or self._compile(dump.options() if dump else {})
@@ -135,11 +157,40 @@ class Executable:
 
     @functools.cached_property
     def _device_weights(self) -> dict[str, jax.Array]:
-        device = self.target.device
-        return {name: self._store.get(weight, device) for name, weight in self.weights.items()}
+        return {name: self._device_weight(weight) for name, weight in self.weights.items()}
+
+    def _device_weight(self, weight: Constant) -> jax.Array:
+        return self._store.get(weight, self.target.device)
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
         compiled, weights = self._compiled or self.compile(), self._device_weights
         is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         with jax.enable_x64(True), jax.disable_jit(False) if is_disabled else _NOTHING:
-            return compiled(weights, dict(zip(self.inputs, inputs, strict=True)), keys)
+            try:
+                return compiled(weights, dict(zip(self.inputs, inputs, strict=True)), keys)
+            except (ValueError, TypeError):  # an input lies elsewhere: too rare to check for
+                placed = self._placed(inputs)
+            return compiled(weights, dict(zip(self.inputs, placed, strict=True)), keys)
+
+    def _placed(self, inputs: Sequence[Array]) -> list[Array]:
+        return [
+            _place(*each) for each in zip(self.inputs, inputs, self.input_shardings, strict=True)
+        ]
+
+
+def _place(name: str, array: Array, sharding: jax.sharding.Sharding) -> Array:
+    if is_never_committed(array.dtype):
+        return np.asarray(array)
+    try:
+        with jax.enable_x64(True):
+            return jax.device_put(array, sharding)
+    except (ValueError, AssertionError) as error:  # the latter if the processes' data differ
+        reason = str(error).partition("\n")[0][:200]
+        raise Error(
+            f"input {name!r} cannot be put on the program's devices. With several processes, give "
+            f"a global jax.Array on its mesh, or the same NumPy array in each. JAX says: {reason}"
+        ) from error
+
+
+def abstract(type: TensorType, sharding: jax.sharding.Sharding | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(type.shape, type.dtype, sharding=sharding)

@@ -76,18 +76,18 @@ MODELS = {
 
 
 @functools.cache
-def absent_device(name: str) -> Any:
+def absent_devices(name: str, count: int) -> list[Any]:
     describe = functools.partial(
         topologies.get_topology_desc,
         platform="cuda",
         target_config=MODELS[name].target_config,
-        topology="1x1x1",
+        topology=f"1x1x{count}",
     )
     try:
-        return describe().devices[0]
+        return describe().devices
     except NotImplementedError:
         _register_compiler(name)
-        return describe().devices[0]
+        return describe().devices
 
 
 def _register_compiler(name: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.runtime import cudnn, gpu_models
@@ -29,7 +30,7 @@ class Target:
 
     @functools.cached_property
     def sharding(self) -> jax.sharding.Sharding:
-        mesh = jax.sharding.Mesh(np.array([self.device]), ("device",))
+        mesh = Mesh(np.array([self.device]), ("device",))
         return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
 
     @property
@@ -41,13 +42,10 @@ class Target:
 
 
 def resolve(name: str | None) -> Target:
-    names = ["cpu", "gpu", *gpu_models.MODELS]
-    if name is not None and name not in names:
-        choices = ", ".join(map(repr, names))
-        raise Error(f"the target {name!r} is not one of {choices}.{did_you_mean(str(name), names)}")
+    _check_name(name)
     default = _default_device()
     if name in gpu_models.MODELS:
-        return Target(name, gpu_models.absent_device(name), can_run=False)
+        return Target(name, gpu_models.absent_devices(name, 1)[0], can_run=False)
     if name is None or name == default.platform:
         return Target(default.platform, default)
     try:
@@ -59,6 +57,32 @@ def resolve(name: str | None) -> Target:
             'JAX sees no GPU. To run on one: pip install ".[cuda]" in jaxgraph\'s checkout. '
             'To compile for one without having it, use the target "h100" or "a100".'
         ) from None
+
+
+def resolve_mesh(name: str | None, mesh: Any) -> tuple[Target, Mesh]:
+    """The mesh with devices, and a target for the first of them that this process has."""
+    if not isinstance(mesh, Mesh | AbstractMesh) or mesh.empty:
+        raise Error(f"the mesh must be a jax.sharding.Mesh with one axis or more, not {mesh!r}")
+    if isinstance(mesh, AbstractMesh):
+        if resolve(name).can_run:
+            raise Error('an AbstractMesh has no devices: it needs the target "h100" or "a100"')
+        devices = np.reshape(gpu_models.absent_devices(name, mesh.size), mesh.axis_sizes)
+        return Target(str(name), devices.flat[0], can_run=False), Mesh(devices, mesh.axis_names)
+    if not mesh.local_devices:
+        raise Error("the mesh has none of this process's devices")
+    device = mesh.local_devices[0]
+    if name not in (None, device.platform):
+        _check_name(name)
+        hint = " To compile only, give mesh.abstract_mesh." if name in gpu_models.MODELS else ""
+        raise Error(f"the target is {name!r}, but the mesh has {device.platform} devices.{hint}")
+    return Target(device.platform, device), mesh
+
+
+def _check_name(name: str | None) -> None:
+    names = ["cpu", "gpu", *gpu_models.MODELS]
+    if name is not None and name not in names:
+        choices = ", ".join(map(repr, names))
+        raise Error(f"the target {name!r} is not one of {choices}.{did_you_mean(str(name), names)}")
 
 
 def _default_device() -> Any:

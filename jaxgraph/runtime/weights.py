@@ -33,20 +33,31 @@ def with_unique_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class WeightStore:
-    """Evaluates each recipe once for each device, and keeps it while a program uses it."""
+    """Evaluates each recipe once for each device or sharding, and keeps it while it is used."""
 
     def __init__(self) -> None:
         self._arrays: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def get(self, weight: Constant, device: Any) -> jax.Array:
+    def get(self, weight: Constant, place: Any) -> jax.Array:
         with self._lock:
-            array = self._arrays.get((weight.digest, device))
+            array = self._arrays.get((weight.digest, place))
             if array is None:
-                content = np.asarray(evaluate(weight), order="C")
-                # JAX 0.10 refuses a committed array of under 8 bits an element, for its layout.
-                committed_to = device if bit_width(content.dtype) >= 8 else None
-                with jax.enable_x64(True), jax.default_device(device):
-                    array = jax.device_put(content, committed_to)
-                self._arrays[weight.digest, device] = array
+                # Under a user's `jit`, the store would otherwise keep a tracer.
+                with jax.enable_x64(True), jax.core.eval_context():
+                    content = np.asarray(evaluate(weight), order="C")
+                    self._arrays[weight.digest, place] = array = _put(content, place)
             return array
+
+
+def _put(content: np.ndarray, place: Any) -> jax.Array:
+    if isinstance(place, jax.sharding.Sharding):
+        # Each process takes its own parts. `device_put` would first compare the processes' copies.
+        return jax.make_array_from_callback(content.shape, place, content.__getitem__)
+    with jax.default_device(place):
+        return jax.device_put(content, None if is_never_committed(content.dtype) else place)
+
+
+def is_never_committed(dtype: np.dtype) -> bool:
+    """JAX 0.10 refuses a committed argument of under 8 bits an element, for its layout."""
+    return jax.__version_info__ < (0, 12) and bit_width(dtype) < 8

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.sharding.processes import pytest_on_four_devices
+
+
+@pytest.mark.models
+def test_minilm_on_four_devices():
+    pytest_on_four_devices("minilm.py")
