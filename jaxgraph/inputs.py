@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from jaxgraph.converters.context import ON_HOST
 from jaxgraph.converters.source import Declared, SourceGraph
@@ -128,18 +129,62 @@ def _accept(name: str, data: Any, declared: Declared) -> Any:
 
 def _accept_tensor(name: str, data: Any, declared: Declared) -> Any:
     try:
-        array = data if isinstance(data, jax.Array) else np.asarray(data)
-    except (ValueError, TypeError) as error:
+        array = _as_array(data)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise Error(f"input {name!r} is not an array: {error}") from None
     _check_shape(name, array.shape, declared)
     dtype = declared.dtype or (np.dtype(object) if array.dtype.kind in "US" else array.dtype)
+    if isinstance(data, list | tuple) and array.dtype == np.float64:
+        return _with_exact_integers(name, data, _converted(name, array, dtype))
     if array.dtype == dtype:
         return array
     if isinstance(array, jax.core.Tracer):  # a jit with 64-bit mode off has narrowed it already
         if is_float(array.dtype) and not is_float(dtype):
             raise Error(f"input {name!r} must be {dtype}, not {array.dtype}")
         return array.astype(dtype)
+    if isinstance(array, jax.Array):
+        if _always_fits(array.dtype, dtype):  # as int32 for int64, which needs no trip to the host
+            with jax.enable_x64(True):
+                return array.astype(dtype)
+        if not array.is_fully_addressable:
+            raise Error(f"input {name!r} lies in several processes, and must be {dtype} already")
     return _converted(name, np.asarray(array), dtype)
+
+
+def _with_exact_integers(name: str, data: Any, array: np.ndarray) -> np.ndarray:
+    """Of a list with 2**63 + 1 and 1, or with an integer and a float, NumPy makes only floats."""
+    items = np.array(data, object)
+    is_whole = np.vectorize(lambda item: isinstance(item, int | np.integer), [bool])(items)
+    integers = list(map(int, items[is_whole]))
+    array[is_whole] = integers
+    if array[is_whole].tolist() != integers:
+        raise Error(f"input {name!r} must be {array.dtype}, which cannot hold all its integers")
+    return array
+
+
+def _as_array(data: Any) -> Any:
+    if isinstance(data, jax.Array):
+        return data
+    if isinstance(data, np.ndarray) or not hasattr(data, "__dlpack__"):
+        return np.asarray(data)
+    if hasattr(data, "resolve_conj"):  # PyTorch hands over only the data, and none with a gradient
+        data = data.detach().resolve_conj().resolve_neg()
+    try:
+        return np.from_dlpack(data)  # takes any strides, but neither bfloat16 nor a GPU's memory
+    except (BufferError, RuntimeError, TypeError):
+        return _adopted(getattr(data, "contiguous", lambda: data)())
+
+
+def _adopted(data: Any) -> jax.Array:
+    """JAX keeps the layout of a transposed array, but a compiled program takes only row-major."""
+    with jax.enable_x64(True):
+        array = jax.dlpack.from_dlpack(data)
+        return jax.device_put(array, Format(Layout(tuple(range(array.ndim))), array.sharding))
+
+
+def _always_fits(given: np.dtype, dtype: np.dtype) -> bool:
+    # NumPy also calls it safe to make a float64 of an int64, and an object of anything.
+    return given.itemsize < dtype.itemsize and dtype.kind != "O" and np.can_cast(given, dtype)
 
 
 def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:

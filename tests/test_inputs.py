@@ -125,3 +125,99 @@ def test_an_input_without_a_declared_type_takes_that_of_its_example():
     )
     with pytest.raises(jaxgraph.Error, match="no element type"):
         loaded.compile({"x": (1,)})
+
+
+def echo(type):
+    return jaxgraph.load(parse(f"g ({type} x) => (y) {{ y = Identity(x) }}"))
+
+
+class Capsule:
+    """Offers nothing but DLPack's one essential method."""
+
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+
+
+class CapsuleOnDevice(Capsule):
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack_device__ = array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    ("type", "given", "expected"),
+    [
+        ("float", 0.1, np.array(0.1, np.float32)),
+        ("float", np.float64(2), np.array(2, np.float32)),
+        ("int64", 2**62 + 1, np.array(2**62 + 1)),
+        ("bool", True, np.array(True)),
+        ("int64[N]", [], ints()),
+        ("int64[N]", [2**53 + 1, 1.0], ints(2**53 + 1, 1)),
+        ("uint64[N]", [2**63 + 1, 1], np.array([2**63 + 1, 1], np.uint64)),
+        ("int64[N]", np.int32([-1, 2**31 - 1]), ints(-1, 2**31 - 1)),
+        ("int64[N]", np.arange(9)[::-4], ints(8, 4, 0)),
+        ("int64[N]", np.broadcast_to(np.int64(7), 2), ints(7, 7)),
+        ("int64[N]", Capsule(ints(2**40, 0, 1)[::2]), ints(2**40, 1)),
+        ("int64[N]", Capsule(np.int32([1, 2])), ints(1, 2)),
+        ("float[N]", CapsuleOnDevice(jnp.array([1.5], jnp.bfloat16)), np.float32([1.5])),
+    ],
+)
+def test_an_input_arrives_unchanged(type, given, expected):
+    model = echo(type)
+    assert_same(model.run({"x": given}), {"y": expected})
+    assert_same(np.asarray(model.compile({"x": expected})({"x": given})["y"]), expected)
+
+
+@pytest.mark.parametrize(
+    ("type", "given", "complaint"),
+    [
+        ("int64[N]", [2**63], "cannot hold"),
+        ("int64[N]", [2**63, -1], "cannot hold"),
+        ("int64[N]", [2**64], "must hold int64"),
+        ("uint64[N]", [-1], "cannot hold"),
+        ("uint64[N]", jnp.int32([-1]), "cannot hold"),
+        ("double[N]", ints(2**53 + 1), "cannot hold"),
+        ("double[N]", [2**53 + 1, 0.5], "cannot hold"),
+        ("float[N]", [2**24 + 1, 0.5], "cannot hold"),
+        ("float[N]", jnp.int32([2**24 + 1]), "cannot hold"),
+        ("bool[N]", [2], "cannot hold"),
+        ("int32[N]", Capsule(ints(2**31)), "cannot hold"),
+    ],
+)
+def test_a_conversion_never_changes_an_integer(type, given, complaint):
+    with pytest.raises(jaxgraph.Error, match=complaint):
+        echo(type).run({"x": given})
+
+
+def test_an_array_on_the_device_is_widened_there(monkeypatch):
+    monkeypatch.delattr(jaxgraph.inputs, "_converted")
+    y = echo("int64[2]").compile()({"x": jnp.int32([1, -2])})["y"]
+    assert_same(np.asarray(y), ints(1, -2))
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize(
+    ("type", "dtype"),
+    [("float", "float32"), ("double", "float64"), ("bfloat16",) * 2, ("float", "bfloat16")],
+)
+def test_pytorch_tensors(type, dtype):
+    torch = pytest.importorskip("torch")
+    model = echo(f"{type}[M,N]")
+    whole = torch.arange(12.0, dtype=getattr(torch, dtype), requires_grad=True).reshape(3, 4)
+    for tensor in (whole, whole.T, whole[1:, ::2], whole[1:], whole[:1].expand(2, 4)):
+        assert model.run({"x": tensor})["y"].tolist() == tensor.tolist()
+        assert model.compile({"x": tensor})({"x": tensor})["y"].tolist() == tensor.tolist()
+    transposed = CapsuleOnDevice(whole.detach().T)
+    assert model.run({"x": transposed})["y"].tolist() == whole.T.tolist()
+    assert echo("int64[1]").run({"x": torch.tensor([2**40])})["y"] == 2**40
+    negated_lazily = torch.tensor([1j]).conj().imag
+    assert echo("float[1]").run({"x": negated_lazily})["y"] == -1
+    for tensor in (whole.detach().to_sparse(), whole.to("meta")):
+        with pytest.raises(jaxgraph.Error, match="'x' is not an array"):
+            model.run({"x": tensor})
+
+
+def test_a_first_run_may_happen_while_the_user_traces():
+    model, expected = jaxgraph.load(PROTO), oracle(PROTO, FEED)
+    assert_same(np.asarray(jax.jit(lambda: model.run(FEED)["y"])()), expected["y"])
+    assert_same(model.run(FEED), expected)
