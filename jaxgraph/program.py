@@ -17,19 +17,21 @@ from jaxgraph.cache import Cache
 from jaxgraph.converters.export import export
 from jaxgraph.converters.source import SourceModel
 from jaxgraph.converters.staging import DataType, Frontier, type_of
-from jaxgraph.display import Displayed
+from jaxgraph.display import Displayed, shortened
 from jaxgraph.errors import Error
 from jaxgraph.inputs import Interface
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Graph
+from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
 from jaxgraph.options import Options
 from jaxgraph.provenance import trace
 from jaxgraph.provenance.build import CompiledStage, build
 from jaxgraph.provenance.dumps import SOURCE_MAP_NAME
 from jaxgraph.provenance.profile import Profile
-from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
+from jaxgraph.provenance.source_map import Explanation, Kernels, SourceMap
 from jaxgraph.rewrites.pipeline import optimize
+from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.sharded import readable
 from jaxgraph.stage_report import log
@@ -86,7 +88,8 @@ class Program(Displayed):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """NumPy arrays by output name."""
-        return {name: _map_tensors(_to_numpy, x) for name, x in self._execute(inputs).items()}
+        to_numpy = host_arrays.Taker() if self._first.is_whole_model else host_arrays.copied
+        return {name: _map_tensors(to_numpy, x) for name, x in self._execute(inputs).items()}
 
     @property
     def graph(self) -> Graph:
@@ -112,7 +115,7 @@ class Program(Displayed):
         """Each kernel's ONNX nodes and each node's fate, in a form that can be saved."""
         return self._source_map(tuple(stage.executable for stage in self._compiled_stages()))
 
-    def kernels(self, pattern: str | None = None) -> list[Kernel]:
+    def kernels(self, pattern: str | None = None) -> Kernels:
         """The instructions that do work, or those whose name or whose node fits a glob."""
         return self.source_map().kernels(pattern)
 
@@ -187,7 +190,7 @@ class Program(Displayed):
         inputs = ", ".join(f"{name}: {type}" for name, type in self._types.items())
         partitioning = self._options.partitioning
         count = f"{partitioning.mesh.size} x " if partitioning else ""
-        return f"<Program for {count}{self._options.target.name} ({inputs})>"
+        return f"<Program for {count}{self._options.target.name} ({shortened(printable(inputs))})>"
 
     def _compiled_stages(self) -> list[Stage]:
         stages = [stage for stage in list(self._stages.latest.values()) if not stage.is_empty]
@@ -259,10 +262,6 @@ class Program(Displayed):
 class _ProfilingCaller(Caller):
     def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
         return stage.executable.for_profiling()(arrays, keys)
-
-
-def _to_numpy(tensor: Any) -> np.ndarray:
-    return np.array(readable(tensor))
 
 
 def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:

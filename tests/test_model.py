@@ -141,3 +141,25 @@ def test_the_backend_takes_inputs_by_position():
     with pytest.raises(jaxgraph.Error, match="takes 3 inputs, not 4"):
         jaxgraph.backend.run_model(WIDE, [a] * 4)
     assert not jaxgraph.backend.supports_device("TPU")
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("place", [np.array, jax.device_put])
+def test_large_outputs_are_writable_and_share_no_memory(optimize, place):
+    x, w = floats(300, 300), floats(300, 300, seed=1)
+    model = parse(
+        """g (float[300,300] x) => (x, w, same, kept, y, twin, copy, filled) {
+            same = Reshape(x, shape)  kept = Reshape(w, shape)
+            y = Neg(x)  twin = Neg(x)  copy = Identity(y)  filled = ConstantOfShape(shape)
+        }""",
+        w=w,
+        shape=np.int64([300, 300]),
+    )
+    program, feed = jaxgraph.load(model).compile(optimize=optimize), {"x": place(x)}
+    for _ in range(2):
+        outputs = program.run(feed)
+        gc.collect()
+        for array, expected in zip(outputs.values(), [x, w, x, w, -x, -x, -x, 0 * x], strict=True):
+            np.testing.assert_array_equal(array, expected, strict=True)
+            array[...] = 7
+    np.testing.assert_array_equal(feed["x"], floats(300, 300))

@@ -1,0 +1,47 @@
+"""Results as writable NumPy arrays, without a copy where one would take time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgraph.runtime.sharded import readable
+
+_WORTH_TAKING = 1 << 16  # bytes
+
+
+def copied(tensor: Any) -> np.ndarray:
+    return np.array(readable(tensor))
+
+
+class Taker:
+    """Takes over the memory of one XLA call's results, which nothing else may use afterwards.
+
+    XLA gives each result a buffer of its own, even one that equals an argument or another result.
+    """
+
+    def __init__(self) -> None:
+        self._taken: set[int] = set()  # two ONNX outputs may be one result
+
+    def __call__(self, tensor: Any) -> np.ndarray:
+        is_large = isinstance(tensor, jax.Array) and tensor.nbytes >= _WORTH_TAKING
+        if not is_large or len(tensor.devices()) > 1 or id(tensor) in self._taken:
+            return copied(tensor)
+        self._taken.add(id(tensor))
+        return np.asarray(_Unlocked(np.asarray(tensor))).view(tensor.dtype)
+
+
+class _Unlocked:
+    """JAX hands out only read-only views, and NumPy will not lift that flag from one."""
+
+    def __init__(self, view: np.ndarray) -> None:
+        self._view = view  # keeps the buffer alive
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": f"|V{view.itemsize}",
+            "data": (view.ctypes.data, False),
+        }
