@@ -17,10 +17,11 @@ from jaxgraph.converters.importer import NodeError
 from jaxgraph.converters.source import SourceModel, walk
 from jaxgraph.converters.staging import DataType, types_of
 from jaxgraph.converters.support import Dialect
-from jaxgraph.display import Displayed
+from jaxgraph.display import Displayed, shortened
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.functional import PureFunction
 from jaxgraph.inputs import Interface
+from jaxgraph.ir.printer import printable
 from jaxgraph.options import Options
 from jaxgraph.program import Program
 from jaxgraph.rewrites.precision import require_matches
@@ -231,7 +232,8 @@ class Model(Displayed):
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type}" for name, type in self._interface.required.items())
         graph = self._source.graph
-        return f"<Model of {len(graph.nodes)} nodes ({inputs}) -> {', '.join(graph.outputs)}>"
+        inputs, outputs = (shortened(printable(t)) for t in (inputs, ", ".join(graph.outputs)))
+        return f"<Model of {len(graph.nodes)} nodes ({inputs}) -> {outputs}>"
 
 
 _DEFAULT_OPTIONS = {

@@ -69,7 +69,7 @@ class Annotator:
         planned = stage.plan.ports
         parameters = [op for op in attribution.flow.ops if op.opcode == "parameter"]
         if any(
-            getattr(planned.get((op.opcode, op.primitive)), "size", 0) != op.size
+            not module.is_share(op.size, getattr(planned.get((op.opcode, op.primitive)), "size", 0))
             for op in parameters
         ):
             self.doubts["they were compiled for different input shapes"] = None
