@@ -16,7 +16,16 @@ from jaxgraph.ops.registry import OPS, Array, Namespace, op, portable_op
 
 @portable_op(elementwise=True)
 def relu(xp: Namespace, x: Array) -> Array:
-    return xp.maximum(x, x.dtype.type(0))
+    return np.maximum(x, x.dtype.type(0)) if xp is np else _relu(x)
+
+
+@jax.custom_jvp
+def _relu(x: Array) -> Array:
+    return jnp.maximum(x, x.dtype.type(0))
+
+
+# A maximum's slope at a tie is one half. Exact zeros are common here, and every framework gives 0.
+_relu.defjvps(lambda tangent, _, x: lax.select(x > 0, tangent, jnp.zeros_like(tangent)))
 
 
 @op(elementwise=True)

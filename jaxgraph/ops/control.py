@@ -37,6 +37,22 @@ def while_(
 
 
 @op()
+def while_as_scan(
+    condition: Array, *operands: Array, length: int, captures: int, bodies: Bodies
+) -> tuple[Array, ...]:
+    """A `while` of at most `length` iterations. It idles through the rest, and has a gradient."""
+    state, captured = _split(operands, len(operands) - captures)
+
+    def step(carry: tuple[Array, ...], iteration: Array) -> tuple[tuple[Array, ...], None]:
+        def run(_: Array, *state: Array) -> tuple[Array, ...]:
+            return bodies[0](iteration, *state, *captured, iteration=iteration)
+
+        return lax.cond(carry[0], run, lambda *carry: carry, *carry), None
+
+    return lax.scan(step, (condition, *state), jnp.arange(length))[0][1:]
+
+
+@op()
 def scan(
     *operands: Array, length: int, carried: int, captures: int, bodies: Bodies
 ) -> tuple[Array, ...]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxgraph.ir.types import is_integer
 from jaxgraph.ops.elementwise import require_one_type, widen
-from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+from jaxgraph.ops.registry import Array, Namespace, onnx_semantics, op, portable_op
 
 Key = tuple[Array, ...]  # one array of indices for each leading axis
 
@@ -107,6 +107,8 @@ def _scatter_mean(xp: Namespace, x: Array, key: Key, updates: Array) -> Array:
 
 
 def _write(xp: Namespace, x: Array, key: Key, updates: Array, reduction: str) -> Array:
+    if xp is not np and reduction == "mul":
+        return _multiply_at(x, key, updates)
     if xp is not np:
         method = "set" if reduction == "none" else _COMBINERS[reduction][0]
         return getattr(x.at[key], method)(updates, mode="drop")
@@ -116,3 +118,23 @@ def _write(xp: Namespace, x: Array, key: Key, updates: Array, reduction: str) ->
     else:
         _COMBINERS[reduction][1].at(y, key, updates)
     return y
+
+
+@jax.custom_jvp
+def _multiply_at(x: Array, key: Key, factors: Array) -> Array:
+    """JAX differentiates this only where no index repeats."""
+    return x.at[key].multiply(factors, mode="drop")
+
+
+@_multiply_at.defjvp
+@onnx_semantics()  # it may run after our trace has ended
+def _multiply_at_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Array:
+    (x, key, factors), (x_tangent, _, factors_tangent) = primals, tangents
+    is_zero = (factors == 0).astype(x.dtype)
+    zeros = _write(jnp, jnp.zeros_like(x), key, is_zero, "add")
+    nonzero = factors + is_zero
+    # For each factor, the product of all else that meets at its place.
+    others = _read(jnp, _multiply_at(x, key, nonzero), key) / nonzero
+    others = jnp.where(_read(jnp, zeros, key) == is_zero, others, 0)
+    tangent = x_tangent * _multiply_at(jnp.ones_like(x), key, factors)
+    return _multiply_at(x, key, factors), _write(jnp, tangent, key, others * factors_tangent, "add")

@@ -107,7 +107,8 @@ def lp_normalize(x: Array, *, axis: int, p: int) -> Array:
     # Scaled down first, since the norm can overflow where the result does not.
     largest = lax.stop_gradient(abs(wide).max(axis, keepdims=True, initial=0))
     limits = jnp.finfo(wide.dtype)
-    scaled = wide / largest.clip(limits.tiny, 1 / limits.tiny)
+    # Zeros are not scaled, or their gradient would overflow.
+    scaled = wide / jnp.where(largest == 0, 1, largest.clip(limits.tiny, 1 / limits.tiny))
     total = (abs(scaled) ** p).sum(axis, keepdims=True)
     total = jnp.where(total == 0, 1, total)
     return (scaled / (total if p == 1 else jnp.sqrt(total))).astype(x.dtype)

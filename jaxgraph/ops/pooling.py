@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,7 +41,26 @@ def _pool(
 def max_pool(
     x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, channels_last: bool
 ) -> Array:
-    return _pool(x, lowest(x.dtype), lax.max, window, strides, pads, dilations, channels_last)
+    def pool(x: Array) -> Array:
+        return _pool(x, lowest(x.dtype), lax.max, window, strides, pads, dilations, channels_last)
+
+    def at_first_maximum(tangent: Array, maximum: Array, x: Array) -> Array:
+        edges = [(low, high, 0) for low, high in over_all_axes(pads, (0, 0), channels_last)]
+        x = lax.pad(x, lowest(x.dtype), edges)
+        tangent = lax.pad(tangent, np.zeros((), tangent.dtype), edges)
+        steps, result = over_all_axes(strides, 1, channels_last), jnp.zeros_like(maximum)
+        for tap in reversed(list(np.ndindex(window))):
+            starts = over_all_axes(np.multiply(tap, dilations).tolist(), 0, channels_last)
+            axes = zip(starts, maximum.shape, steps, strict=True)
+            cut = starts, [start + (size - 1) * step + 1 for start, size, step in axes], steps
+            result = lax.select(lax.slice(x, *cut) == maximum, lax.slice(tangent, *cut), result)
+        return result
+
+    if max(dilations, default=1) == 1:
+        return pool(x)
+    dilated = jax.custom_jvp(pool)  # JAX has no gradient of its own for a dilated window
+    dilated.defjvps(at_first_maximum)
+    return dilated(x)
 
 
 @op()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -68,7 +69,17 @@ def reduce_l1(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
 
 @portable_op()
 def reduce_l2(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
-    return xp.sqrt(xp.sum(xp.square(as_real(x)), axes, keepdims=keepdims)).astype(x.dtype)
+    total = xp.sum(xp.square(as_real(x)), axes, keepdims=keepdims)
+    return (np.sqrt(total) if xp is np else _root(total)).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _root(total: Array) -> Array:
+    return jnp.sqrt(total)
+
+
+# The norm of zeros has the gradient 0, where the chain rule would give 0 times infinity.
+_root.defjvps(lambda tangent, root, _: tangent / jnp.where(root == 0, jnp.inf, 2 * root))
 
 
 @portable_op()

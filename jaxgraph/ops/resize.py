@@ -32,9 +32,11 @@ def filter_taps(
     reach = math.ceil((1 if cubic is None else 2) * stretch)
     offsets = np.arange(1 - reach, reach + 1, dtype=coordinates.dtype)[:, None]
     whole = xp.floor(coordinates)
-    distance = xp.abs(offsets - (coordinates - whole)) / stretch
+    # No `abs` or `maximum`, whose slopes at a tie would spoil the gradient on a pixel's centre.
+    sides = np.where(offsets > 0, 1, -1).astype(offsets.dtype)
+    distance = sides * (offsets - (coordinates - whole)) / stretch
     if cubic is None:
-        return whole + offsets, xp.maximum(1 - distance, 0)
+        return whole + offsets, xp.where(distance > 1, 0, 1 - distance)
     near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
     far = cubic * (distance - 1) * (distance - 2) ** 2
     return whole + offsets, xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))
