@@ -1,0 +1,120 @@
+"""The pure function: transformations, names, randomness and refusals."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgraph
+from jaxgraph.provenance.annotation import MARK
+from tests.provenance.networks import compiled, demo, staged
+from tests.support import assert_same, floats, ints, oracle, parse
+
+
+def test_indices_work_with_64_bit_mode_off():
+    mask = np.tril(np.ones((3, 3), np.float32))
+    model = parse(
+        "g (int64[3] i) => (float[3,3] y, int64[3] j)"
+        "{ e = Gather(w, i) y = Mul(e, mask) j = Neg(i) }",
+        w=floats(5, 3),
+        mask=mask,
+    )
+    fn, params = jaxgraph.load(model).to_jax()
+    assert list(params) == ["w"]
+    batch = jnp.array([[0, -1, 0], [1, 2, 3]])
+    gradient = jax.jit(jax.vmap(jax.grad(lambda p, i: fn(p, {"i": i})["y"].sum()), (None, 0)))
+    expected = np.zeros((5, 3))
+    np.add.at(expected, [0, -1, 0], mask)
+    np.testing.assert_array_equal(gradient(params, batch)["w"][0], expected)
+    assert jax.jit(fn)(params, {"i": ints(1, 2, 3)})["j"].tolist() == [-1, -2, -3]
+
+
+def test_what_import_evaluates_stays_out_of_the_callers_trace():
+    """Erf has no NumPy form, so JAX computes this shape."""
+    model = parse(
+        """g (float[n] x) => (y) { s = Shape(x) f = Cast<to=1>(s) e = Erf(f) c = Ceil(e)
+          i = Cast<to=7>(c) y = Tile(x, i) }"""
+    )
+    fn, params = jaxgraph.load(model).to_jax()
+    feed = {"x": floats(3)}
+    assert_same(jax.device_get(jax.jit(fn)(params, feed)), oracle(model, feed))
+
+
+def test_the_backward_pass_has_the_names():
+    model, feed = demo()
+    fn, params = jaxgraph.load(model).to_jax()
+    lowered = jax.jit(jax.grad(lambda p, feed: fn(p, feed)["logits"].sum())).lower(params, feed)
+    lines = jaxgraph.annotate(lowered.compile().as_text()).splitlines()
+    backward = {
+        name
+        for line in lines
+        if "transpose(jvp(" in line
+        for name in re.findall(r"[\w/]+", line.partition(MARK)[2])
+    }
+    heavy = ("Conv", "BatchNormalization", "Relu", "MatMul", "Softmax", "Erf")
+    assert backward >= {node.name for node in model.graph.node if node.op_type in heavy}
+
+
+def test_without_symbols_there_are_no_names():
+    model, feed = demo()
+    fn, params = jaxgraph.load(model).to_jax(symbols=False)
+    assert "onnx[" not in jax.jit(fn).lower(params, feed).as_text(debug_info=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [1, 11])
+def test_the_key_decides_the_draws(dtype):
+    model = parse(f"g () => (y) {{ [noise] y = RandomUniform<shape=[64], dtype={dtype}>() }}")
+    fn, params = jaxgraph.load(model).to_jax()
+    keys = jax.random.split(jax.random.key(0))
+    first, second = jax.vmap(jax.jit(lambda key: fn(params, {}, key)["y"]))(keys)
+    assert (first != second).all()
+    np.testing.assert_array_equal(fn(params, {}, key=jax.random.key_data(keys[0]))["y"], first)
+    for key in (None, 0, keys):
+        with pytest.raises(jaxgraph.Error, match="'noise': pass key="):
+            fn(params, {}, key)
+
+
+TWO_ON_HOST = """<ir_version: 10, opset_import: ["" : 17, "ai.onnx.ml" : 1]>
+g (float[%s] x) => (y) { [first] a = ai.onnx.ml.Binarizer(x) b = Neg(a)
+                         [second] y = ai.onnx.ml.Binarizer(b) }"""
+
+
+@pytest.mark.parametrize("method", ["to_jax", "to_flax"])
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (staged()[0], "'reshape': a shape depends on data"),
+        (parse("g (float[4] x) => (y) { [find] y = NonZero(x) }"), "'find': a shape depends"),
+        (parse(TWO_ON_HOST % 3), "'first'.*no lowering.*'second'"),
+        (parse(TWO_ON_HOST % ""), "'first'.*no lowering.*'second'"),
+        (parse("g (float[4] x) => (y) { [text] y = Cast<to=8>(x) }"), "'text'.*strings"),
+        (parse("g (string[4] x) => (string[4] x) {}"), "'x' holds strings"),
+    ],
+)
+def test_what_is_not_one_function_is_refused(model, message, method):
+    with pytest.raises(jaxgraph.Error, match=message):
+        getattr(jaxgraph.load(model), method)()
+
+
+def test_bad_params_are_refused():
+    model, feed = demo()
+    fn, params = jaxgraph.load(model).to_jax()
+    for bad, message in [
+        ({**params, "wq": params["w1"]}, r"'wq', as f32\[64,64\], not f32\[64,128\]"),
+        ({**params, "wq": np.zeros((64, 64), int)}, "not i64"),
+        ({**params, "wq": None}, "not NoneType"),
+        ({**params, "Gamma": params["gamma"]}, "Did you mean 'gamma'"),
+        ({**params, 3: params["gamma"]}, "no trainable weight 3"),
+        ({}, "must have the weight 'filters'"),
+        ([], "not list"),
+    ]:
+        with pytest.raises(jaxgraph.Error, match=message):
+            fn(bad, feed)
+
+
+def test_a_compiled_program_points_to_to_jax():
+    with pytest.raises(jaxgraph.Error, match="to_jax"):
+        jax.jit(compiled(demo))(demo()[1])
