@@ -39,6 +39,7 @@ from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.gpu_attention import attention_to_cudnn
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Outcome, rule
+from jaxgraph.runtime.executable import xla_options
 from jaxgraph.runtime.lowering import Lowering
 from jaxgraph.runtime.narrowing import NarrowLowering, without_float64
 from jaxgraph.stages import gather
@@ -47,10 +48,6 @@ _SIGNATURES_KEPT = 32
 # Reverse mode stores something for every iteration that may run. Exporters write a huge limit for
 # a loop that has none.
 _MOST_ITERATIONS = 4096
-# As for a compiled program: keep the model's casts, and avoid JAX 0.10's faulty CPU fusions.
-_XLA_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
-if jax.__version_info__ < (0, 12):
-    _XLA_OPTIONS["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
 
 class PureFunction:
@@ -171,7 +168,8 @@ class _Signature:
         self._scopes = scopes.assign(graph) if symbols else {}
         self._has_float64 = _has_float64(graph)
         self.random_nodes = [n for n in graph.walk() if not n.bodies and is_random(n)]
-        self.jitted = jax.jit(self.evaluate, static_argnums=2, compiler_options=_XLA_OPTIONS)
+        options = xla_options("cpu")  # wherever the arrays lie: a GPU ignores the CPU's options
+        self.jitted = jax.jit(self.evaluate, static_argnums=2, compiler_options=options)
 
     def evaluate(self, operands: list[Array], key: Array, is_64_bit: bool) -> tuple[Array, ...]:
         graph, narrows = self.stage.graph, self._has_float64 and not is_64_bit

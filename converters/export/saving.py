@@ -35,27 +35,27 @@ def finish(
     for name, array in weights.items():
         element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
         tensor = model.graph.initializer.add(name=name, data_type=element_type, dims=array.shape)
-        contents.append((tensor, _raw(array)))
-    if path is None or model.ByteSize() + _size(contents) <= LARGEST_FILE:
+        contents.append((tensor, raw_bytes(array)))
+    if path is None or model.ByteSize() + stored_size(contents) <= LARGEST_FILE:
         while contents:
             tensor, raw = contents.pop()
             tensor.raw_data = raw.tobytes()
     if path is not None:
-        _save(model, contents, _checked(path))
+        save(model, contents, checked_path(path))
 
 
-def _size(contents: list[tuple[onnx.TensorProto, np.ndarray]]) -> int:
+def stored_size(contents: list[tuple[onnx.TensorProto, np.ndarray]]) -> int:
     return sum(raw.size + _FRAMING for _, raw in contents)
 
 
-def _raw(array: np.ndarray) -> np.ndarray:
+def raw_bytes(array: np.ndarray) -> np.ndarray:
     """The bytes that ONNX stores, without a copy where the array has them."""
     if bit_width(array.dtype) < 8:
         return np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _checked(path: atomic.PathLike) -> Path:
+def checked_path(path: atomic.PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected a path to write to, not {type(path).__name__}")
     if Path(path).suffix.lower() == ".onnxtxt":
@@ -63,7 +63,7 @@ def _checked(path: atomic.PathLike) -> Path:
     return Path(path)
 
 
-def _save(
+def save(
     model: onnx.ModelProto, external: list[tuple[onnx.TensorProto, np.ndarray]], path: Path
 ) -> None:
     earlier = _data_files_of(path)

@@ -37,7 +37,7 @@ def write_weights(source: Source, weights: Mapping[str, Any], path: PathLike) ->
     Each is converted to its initializer's element type, and all else is kept. `path` may be
     `source`, even while that is loaded. Past 2 GB, the weights go into a second file beside it.
     """
-    target = saving._checked(path)
+    target = saving.checked_path(path)
     if not isinstance(weights, Mapping):
         raise Error(f"weights must be a mapping from names to arrays, not {type(weights).__name__}")
     model, reader, copies = _open(source)
@@ -51,18 +51,18 @@ def write_weights(source: Source, weights: Mapping[str, Any], path: PathLike) ->
         if name not in stored:
             raise Error(f"the model has no initializer {name!r}.{did_you_mean(str(name), stored)}")
         tensor = _dense(*stored[name])
-        contents.append((tensor, saving._raw(_converted(name, given, tensor))))
+        contents.append((tensor, saving.raw_bytes(_converted(name, given, tensor))))
         _clear(tensor)
     for tensor in _tensors(model):
         if tensor.data_location == TensorProto.EXTERNAL or len(tensor.raw_data) >= _LARGE:
-            contents.append((tensor, saving._raw(reader.read(tensor))))
+            contents.append((tensor, saving.raw_bytes(reader.read(tensor))))
             _clear(tensor)
 
-    fits = model.ByteSize() + saving._size(contents) <= saving.LARGEST_FILE
+    fits = model.ByteSize() + saving.stored_size(contents) <= saving.LARGEST_FILE
     for tensor, raw in contents:
         if fits or raw.size < _LARGE:
             tensor.raw_data = raw.tobytes()
-    saving._save(model, [(t, raw) for t, raw in contents if not t.HasField("raw_data")], target)
+    saving.save(model, [(t, raw) for t, raw in contents if not t.HasField("raw_data")], target)
 
 
 def _open(source: Source) -> tuple[onnx.ModelProto, TensorReader, dict[str, str]]:

@@ -33,6 +33,17 @@ _KEYS = TensorType(np.uint32, (2, 2))
 _NOTHING = contextlib.nullcontext()
 
 
+def xla_options(platform: str) -> dict[str, Any]:
+    """What every compilation needs for a right result."""
+    # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if platform == "cpu" and jax.__version_info__ < (0, 12):
+        # With elementwise ops fused around a dot or a reduction, JAX 0.10's YNNPACK gives
+        # garbage for some constant operands, as in ONNX's DenseNet test.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return options
+
+
 @dataclass(frozen=True, eq=False)
 class Dump:
     """Where XLA writes its modules. No two are equal, so a program with one is never reused."""
@@ -123,12 +134,7 @@ class Executable:
         return self._compiled
 
     def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:
-        # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
-        options = {"xla_allow_excess_precision": False, **options}
-        if self.target.platform == "cpu" and jax.__version_info__ < (0, 12):
-            # With elementwise ops fused around a dot or a reduction, JAX 0.10's YNNPACK gives
-            # garbage for some constant operands, as in ONNX's DenseNet test.
-            options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        options = xla_options(self.target.platform) | options
         if any(node.op == "cudnn_attention" for node in self.graph.walk()):
             options |= self.target.fused_attention.options
         try:
