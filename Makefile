@@ -9,13 +9,18 @@ comma := ,
 BASE := $(VENV)/.installed
 FULL := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo test lint docs models test-models benchmark
+.PHONY: demo environment test test-notebooks lint docs models test-models benchmark
 
 demo: $(BASE)
 	$(BIN)/jaxgraph demo
 
+environment: $(FULL)
+
 test: $(FULL)
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-notebooks: $(FULL)
+	$(BIN)/pytest -m notebooks $(ARGS)
 
 lint: $(FULL)
 	$(BIN)/ruff check .
@@ -34,7 +39,7 @@ test-models: $(FULL) models
 
 benchmark: $(FULL) models
 	$(BIN)/pip install --quiet openvino
-	for each in speed "speed --batch 8" startup symbols scale debugging; do \
+	for each in speed "speed --batch 8" startup symbols scale debugging explorer; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
 
 $(BIN)/python:
