@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
+import stat
 from collections.abc import Container
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
-import onnx.parser
 from google.protobuf.message import DecodeError
 
+from jaxgraph.converters import lookalikes, texts
 from jaxgraph.converters.parse import parse_model
 from jaxgraph.converters.source import SourceModel
 from jaxgraph.converters.tensors import TensorReader
@@ -23,41 +24,65 @@ from jaxgraph.errors import Error
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
 
+class _Content(NamedTuple):
+    proto: onnx.ModelProto
+    weights: dict[int, np.ndarray]  # lifted out of the message
+    is_binary: bool = False
+
+
 def read_model(source: Source, opaque: Container[tuple[str, str]] = ()) -> SourceModel:
     """Local functions are inlined, but for the (domain, name) pairs in `opaque`."""
     path: Path | None = None
-    weights: dict[int, np.ndarray] = {}
     if isinstance(source, onnx.ModelProto):
-        proto = source
+        content = _Content(source, {})
     elif isinstance(source, bytes | bytearray | memoryview):
-        proto, weights = _read_binary(io.BytesIO(source), "the data")
+        content = _read(io.BytesIO(source), "the data", "")
     elif isinstance(source, str | os.PathLike):
-        path = Path(source).absolute()
-        proto, weights = _read_file(Path(source))
+        given = Path(os.fsdecode(source))
+        path, content = given.absolute(), _read_file(given)
     else:
         raise Error(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    if not proto.HasField("graph"):
-        raise Error(f"{path or 'the data'} is not an ONNX model: it has no graph")
-    model = parse_model(proto, TensorReader(path), weights, opaque)
-    is_binary = path is not None and path.suffix.lower() != ".onnxtxt"
-    return dataclasses.replace(model, path=path) if is_binary else model
+    if not content.proto.HasField("graph"):
+        raise Error(f"{path or 'the data'} is not an ONNX model, or is cut off: it has no graph")
+    model = parse_model(content.proto, TensorReader(path), content.weights, opaque)
+    return dataclasses.replace(model, path=path) if content.is_binary else model
 
 
-def _read_file(path: Path) -> tuple[onnx.ModelProto, dict[int, np.ndarray]]:
+def _read_file(path: Path) -> _Content:
     try:
-        if path.suffix.lower() == ".onnxtxt":
-            return onnx.parser.parse_model(path.read_text("utf-8-sig")), {}
-        with path.open("rb") as file:
-            return _read_binary(file, str(path))
+        mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise Error(f"cannot read {path}: it is a folder{_models_in(path)}")
+        if not stat.S_ISREG(mode):  # opening a pipe could wait for ever
+            raise Error(f"cannot read {path}: it is a pipe or a device, not a regular file")
+        file = path.open("rb")
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path!s:.500}: {getattr(error, 'strerror', error)}") from None
+    try:
+        with file:
+            return _read(file, str(path), path.suffix)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
-    except (onnx.parser.ParseError, UnicodeDecodeError) as error:
-        raise Error(f"{path} is not in ONNX's text syntax: {error}") from None
 
 
-def _read_binary(file: BinaryIO, subject: str) -> tuple[onnx.ModelProto, dict[int, np.ndarray]]:
+def _models_in(folder: Path) -> str:
+    found = sorted(str(each) for pattern in ("*.onnx", "*/*.onnx") for each in folder.glob(pattern))
+    return f". Did you mean {' or '.join(found[:3])}?" if found else ""
+
+
+def _read(file: BinaryIO, subject: str, suffix: str) -> _Content:
+    head = file.read(lookalikes.HEAD)
+    if not head:
+        raise Error(f"{subject} is not an ONNX model: it is empty")
+    if what := lookalikes.instead_of_model(head):
+        raise Error(f"{subject} is not an ONNX model. It looks like {what}")
+    if form := texts.form_of(head, suffix):
+        if file.seek(0, io.SEEK_END) > onnx.checker.MAXIMUM_PROTOBUF:
+            raise Error(f"{subject} is text, and too large for a model in that form")
+        file.seek(0)
+        return _Content(texts.parse(file.read(), form, subject), {})
     try:
         message, weights = split_weights(file)
-        return onnx.ModelProto.FromString(message), weights
+        return _Content(onnx.ModelProto.FromString(message), weights, is_binary=True)
     except (MalformedError, DecodeError) as error:
         raise Error(f"{subject} is not an ONNX model: {error}") from None

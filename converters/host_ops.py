@@ -1,7 +1,8 @@
-"""Ops that scikit-learn's exporter writes, and that `onnx.reference` lacks."""
+"""Ops that scikit-learn's exporter writes, and that `onnx.reference` lacks or gets wrong."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,39 @@ class CategoryMapper(OpRun):
         )
         mapped = [table.get(item, default) for item in x.reshape(-1).tolist()]
         return (np.array(mapped, object if to_text else np.int64).reshape(x.shape),)
+
+
+class StringNormalizer(OpRun):
+    """The reference strips accents, and sets the whole process's locale to the model's."""
+
+    op_domain = ""
+
+    def _run(
+        self,
+        x: np.ndarray,
+        case_change_action: str,
+        is_case_sensitive: int,
+        locale: str | None,
+        stopwords: Any,
+    ) -> Any:
+        if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
+            raise ValueError(f"the input must be one row, not {list(x.shape)}")
+        if case_change_action not in _CASE_CHANGES:
+            raise ValueError(f"case_change_action={case_change_action!r} is not supported")
+        fold = _CASE_CHANGES["NONE" if is_case_sensitive else "LOWER"]
+        stops = {_recased(word, fold) for word in stopwords or ()}
+        kept = [word for word in x.reshape(-1).tolist() if _recased(word, fold) not in stops]
+        words = [_recased(word, _CASE_CHANGES[case_change_action]) for word in kept] or [""]
+        return (np.array(words, object).reshape(*x.shape[:-1], -1),)
+
+
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "LOWER": str.lower,
+    "UPPER": str.upper,
+    "NONE": str,
+}
+
+
+def _recased(word: str, change: Callable[[str], str]) -> str:
+    """One character for one, as the C library does it: "ß" does not become "SS"."""
+    return "".join(new if len(new := change(old)) == 1 else old for old in word)

@@ -19,6 +19,7 @@ from jaxgraph.converters.context import (
 )
 from jaxgraph.converters.known import KnownValues
 from jaxgraph.converters.registry import present
+from jaxgraph.converters.schemas import check_operands
 from jaxgraph.converters.source import SourceNode
 from jaxgraph.converters.support import Dialect
 from jaxgraph.errors import Error
@@ -118,6 +119,8 @@ class Importer:
     def _call(self, context: Context, node: SourceNode) -> Any:
         converter = self.dialect.converter(node)
         inputs = [self.read(name) for name in present(node.inputs)]
+        if not converter.is_custom:
+            check_operands(node, inputs)
         if not converter.structural:
             if any(is_on_host(item) for item in inputs):
                 raise NeedsHost("it reads strings or a map")

@@ -71,6 +71,8 @@ def attribute_value(attribute: AttributeProto, reader: TensorReader | None = Non
             return (reader or TensorReader()).read_sparse(item)
         return item
 
+    if attribute.type == AttributeProto.UNDEFINED:
+        raise Error("it has no type")
     value = onnx.helper.get_attribute_value(attribute)
     return tuple(map(convert, value)) if isinstance(value, list) else convert(value)
 
@@ -139,6 +141,8 @@ class _Parser:
             constants[name] = as_constant(name, array, is_initializer=True)
 
         nodes = self._nodes(proto.node, scope)
+        if not all(value.name for value in (*proto.input, *proto.output)):
+            raise Error(f"the graph {proto.name!r} has an input or output without a name")
         outputs = tuple(_resolve(output.name, scope, "a graph output") for output in proto.output)
         own = {*inputs, *constants, *(name for node in nodes for name in node.outputs)}
         reads = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
@@ -203,7 +207,8 @@ class _Parser:
         opsets = scope.opsets
         if domain not in opsets:
             if not domain:
-                raise Error(f"{subject}: the model imports no opset for the default domain")
+                # The opsets come last in a file, so it may well end before them.
+                raise Error(f"{subject}: the model imports no ai.onnx opset, or is cut off")
             opsets = {**opsets, domain: 1}
         attrs: dict[str, Any] = {}
         raw_attrs: list[AttributeProto] = []
@@ -214,9 +219,13 @@ class _Parser:
                 attrs[attribute.name] = subgraph = self.graph(attribute.g, inner, {})
                 captures += subgraph.captures
             else:
-                attrs[attribute.name] = attribute_value(attribute, self._reader)
-                if proto.op_type != "Constant":  # which may be large, and is never passed on
-                    raw_attrs.append(attribute)
+                try:
+                    attrs[attribute.name] = attribute_value(attribute, self._reader)
+                except Error as error:
+                    raise Error(f"{subject}, attribute {attribute.name!r}: {error}") from None
+                if proto.op_type == "Constant" and not is_call:  # large, and never passed on
+                    attribute = AttributeProto(name=attribute.name, type=attribute.type)
+                raw_attrs.append(attribute)
         return SourceNode(
             id,
             _text(proto.op_type),
@@ -261,7 +270,10 @@ def _bound_attributes(
     """Copies, with a function's attribute references replaced by the caller's values."""
     for attribute in proto.attribute:
         source = arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-        if source is not None:
+        if not isinstance(attribute.name, str):
+            raise Error(f"the name of the attribute {attribute.name!r} is not UTF-8")
+        # ONNX leaves names that begin with two underscores to tools.
+        if source is not None and not attribute.name.startswith("__"):
             bound = AttributeProto()
             bound.CopyFrom(source)
             bound.name = attribute.name

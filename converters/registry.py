@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import onnx
+from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from jaxgraph.converters.parse import attribute_value
@@ -25,11 +26,22 @@ from jaxgraph.errors import Error
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_ATTRIBUTE_TYPES: Mapping[str, int] = {
+    "int": AttributeProto.INT,
+    "float": AttributeProto.FLOAT,
+    "str": AttributeProto.STRING,
+    "Ints": AttributeProto.INTS,
+    "Sequence[int]": AttributeProto.INTS,
+    "Sequence[float]": AttributeProto.FLOATS,
+    "Sequence[str]": AttributeProto.STRINGS,
+}
+
 
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]
     structural: bool = False  # also takes sequences, empty optionals and values on the host
+    is_custom: bool = False  # the user's own, which no schema binds
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
@@ -58,6 +70,21 @@ class Converter:
             is_input = isinstance(value, str) and name not in node.attrs
             if is_input and not value and parameter.default is parameter.empty:
                 raise Error(f"its input {name!r} is missing")
+        if find_schema(node.domain, node.op_type, node.opset) is None:
+            self._check_attribute_types(node)
+
+    def _check_attribute_types(self, node: SourceNode) -> None:
+        """ONNX has no schema for ONNX Runtime's own ops, so the annotations stand in."""
+        for name, type in node.attribute_types.items():
+            annotation = getattr(self._signature.parameters.get(name), "annotation", "")
+            wanted = _ATTRIBUTE_TYPES.get(annotation.removesuffix(" | None"), type)
+            require_attribute_type(name, type, wanted)
+
+
+def require_attribute_type(name: str, type: int, wanted: int) -> None:
+    if type != wanted:
+        right, wrong = (AttributeProto.AttributeType.Name(each) for each in (wanted, type))
+        raise Error(f"the attribute {name!r} must be of type {right}, not {wrong}")
 
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
@@ -87,7 +114,8 @@ def find_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
 
 
 def _has(domain: str, op_type: str, opset: int) -> bool:
-    return op_type.isascii() and domain.isascii() and onnx.defs.has(op_type, opset, domain)
+    fits_cpp = op_type.isascii() and domain.isascii() and 0 < opset < 2**31
+    return fits_cpp and onnx.defs.has(op_type, opset, domain)
 
 
 @functools.cache

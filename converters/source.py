@@ -49,7 +49,7 @@ class SourceNode:
     opsets: Mapping[str, int]
     domain: str = ""
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    raw_attrs: tuple[onnx.AttributeProto, ...] = ()  # all but the subgraphs
+    raw_attrs: tuple[onnx.AttributeProto, ...] = ()  # without subgraphs, or a Constant's data
     captures: tuple[str, ...] = ()  # what its subgraphs read from outside
     parent: str | None = None  # the call or control-flow node that it lies in
     module: str = ""  # the module path in its metadata
@@ -79,6 +79,13 @@ class SourceNode:
     @property
     def subgraphs(self) -> list[SourceGraph]:
         return [value for value in self.attrs.values() if isinstance(value, SourceGraph)]
+
+    @property
+    def attribute_types(self) -> dict[str, int]:
+        """Each attribute's `AttributeProto.type`."""
+        graphs = (name for name, value in self.attrs.items() if isinstance(value, SourceGraph))
+        types = {attribute.name: attribute.type for attribute in self.raw_attrs}
+        return dict.fromkeys(graphs, onnx.AttributeProto.GRAPH) | types
 
     def to_proto(self) -> onnx.NodeProto:
         proto = onnx.helper.make_node(self.op_type, self.inputs, self.outputs, domain=self.domain)

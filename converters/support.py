@@ -12,7 +12,8 @@ import onnx
 from jaxgraph.converters import host
 from jaxgraph.converters.context import NeedsHost
 from jaxgraph.converters.functions import expand_schema_function, has_function_body
-from jaxgraph.converters.registry import CONVERTERS, Converter, find_schema
+from jaxgraph.converters.registry import CONVERTERS, Converter
+from jaxgraph.converters.schemas import check_node
 from jaxgraph.converters.source import SourceNode, walk
 from jaxgraph.errors import Error
 from jaxgraph.ops.custom import BoundFunction
@@ -31,7 +32,7 @@ class Dialect:
         import jaxgraph.converters.ops  # noqa: F401  (registers the converters, which import this)
 
         self._converters = CONVERTERS | {
-            key: Converter(functools.partial(_call_custom, function))
+            key: Converter(functools.partial(_call_custom, function), is_custom=True)
             for key, function in custom_ops.items()
         }
 
@@ -62,11 +63,14 @@ class Dialect:
     def complaint(self, node: SourceNode) -> str | None:
         """Why the node cannot run at all, if it cannot."""
         newest = onnx.defs.C.schema_version_map().get(node.domain, (0, node.opset))[1]
+        if node.opset < 1:
+            return "opsets begin at 1"
         if node.opset > newest:
             return f"the installed onnx {onnx.__version__} knows opsets only up to {newest}"
         try:
             converter = self.converter(node)
-            _check_attributes(node, by_schema_alone=converter in (_FUNCTION_BODY, _HOST))
+            if not converter.is_custom:
+                check_node(node)
             converter.check(node)
         except Error as error:
             return str(error)
@@ -88,17 +92,6 @@ class Dialect:
 
 def _some(ids: list[str]) -> str:
     return ", ".join(map(repr, ids[:5])) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
-
-
-def _check_attributes(node: SourceNode, by_schema_alone: bool) -> None:
-    schema = find_schema(node.domain, node.op_type, node.opset)
-    expected: Any = schema.attributes if schema and node.raw_attrs else {}
-    for attribute in node.raw_attrs:
-        if schema and by_schema_alone and attribute.name not in expected:
-            raise Error(f"the attribute {attribute.name!r} is not supported")
-        if attribute.name in expected and attribute.type != expected[attribute.name].type.value:
-            wanted = expected[attribute.name].type.name
-            raise Error(f"the attribute {attribute.name!r} must be of type {wanted}")
 
 
 def _call_custom(function: Callable[..., Any], c: Context, /, *inputs: Value, **attrs: Any) -> Any:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import os
+import re
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from jaxgraph.converters.external import ExternalData
 from jaxgraph.converters.source import Declared
 from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant, Initializer, Literal
@@ -17,7 +19,7 @@ from jaxgraph.ir.types import is_float, is_integer
 
 LARGEST_LITERAL = 1024  # elements
 _XLA_ALIGNMENT = 64
-_PACKED = ("int2", "int4", "float4", "float6")
+_PACKED = re.compile(r"u?int([24])|float([46])_\w+")  # narrower than a byte
 
 
 def numpy_dtype(element_type: int) -> np.dtype:
@@ -58,80 +60,59 @@ def aligned_bytes(count: int) -> np.ndarray:
     return block[start : start + count]
 
 
+@functools.cache
+def _bits(dtype: np.dtype) -> int:
+    packed = _PACKED.fullmatch(dtype.name)
+    return int(packed[1] or packed[2]) if packed else dtype.itemsize * 8
+
+
 class TensorReader:
     """Reads the tensors of one model, whose file, if it has one, is at `path`."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self._path = path
-        self._mapped: dict[str, np.ndarray] = {}
+        self._external = ExternalData(path)
 
     def read(self, tensor: TensorProto, raw: np.ndarray | None = None) -> np.ndarray:
         """`raw` is the tensor's `raw_data`, if that was lifted out of the message."""
-        dtype = numpy_dtype(tensor.data_type)
+        try:
+            dtype = numpy_dtype(tensor.data_type)
+        except Error as error:
+            raise Error(f"tensor {tensor.name!r}: {error}") from None
+        bits = _bits(dtype)
+        size = -(-math.prod(tensor.dims) * bits // 8)
         try:
             if any(dim < 0 for dim in tensor.dims):
                 raise ValueError("a dimension is negative")
             if tensor.data_location == TensorProto.EXTERNAL:
-                raw = self._external(tensor, dtype)
+                raw = self._external.read(tensor, size)
+            if raw is None and tensor.HasField("raw_data") and dtype != np.object_:
+                raw = np.frombuffer(tensor.raw_data, np.uint8)
             if raw is None:
                 return numpy_helper.to_array(tensor)
-            if any(name in dtype.name for name in _PACKED):
+            if raw.size != size:
+                raise ValueError(f"it has {raw.size} bytes, where {dtype} takes {size}")
+            if bits < 8:
                 packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims)
                 packed.raw_data = raw.tobytes()
                 return numpy_helper.to_array(packed)
             return raw.view(dtype).reshape(tuple(tensor.dims))
         except (ValueError, TypeError) as error:
-            shape = list(tensor.dims)
-            raise Error(f"the data of tensor {tensor.name!r} is not {shape}: {error}") from None
+            shape, reason = list(tensor.dims), str(error).partition(" Failed to reshape")[0]
+            raise Error(f"the data of tensor {tensor.name!r} is not {shape}: {reason}") from None
 
     def read_sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
-        values, indices = self.read(tensor.values), self.read(tensor.indices)
+        values, shape = self.read(tensor.values), tuple(tensor.dims)
+        indices = self.read(tensor.indices) if values.size else np.empty(0, np.int64)
         try:
-            dense = np.zeros(tuple(tensor.dims), values.dtype)
-            if indices.ndim == 1:
-                dense.reshape(-1)[indices] = values
-            else:
-                dense[tuple(indices.T)] = values
-        except (ValueError, IndexError) as error:
+            if values.ndim != 1 or indices.shape[:1] != values.shape or indices.ndim > 2:
+                raise ValueError(f"its values are {values.shape} and its indices {indices.shape}")
+            if indices.dtype.kind != "i" or indices.min(initial=0) < 0:
+                raise ValueError("its indices must be integers from 0 on")
+            if indices.ndim == 2:
+                indices = np.ravel_multi_index(tuple(indices.T), shape)
+            is_text = values.dtype == np.object_
+            dense = np.full(shape, "", object) if is_text else np.zeros(shape, values.dtype)
+            dense.reshape(-1)[indices] = values
+        except (ValueError, IndexError, MemoryError) as error:
             raise Error(f"the sparse tensor {tensor.values.name!r} is invalid: {error}") from None
         return dense
-
-    def _external(self, tensor: TensorProto, dtype: np.dtype) -> np.ndarray:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
-        if location not in self._mapped:
-            self._mapped[location] = self._map(tensor.name, location)
-        file = self._mapped[location]
-        bits = next((int(name[-1]) for name in _PACKED if name in dtype.name), dtype.itemsize * 8)
-        start = int(entries.get("offset", 0))
-        end = start + int(entries.get("length", -(-math.prod(tensor.dims) * bits // 8)))
-        if not 0 <= start <= end <= file.size:
-            raise Error(
-                f"the external data file {location!r} is too short: it has {file.size} bytes, "
-                f"and tensor {tensor.name!r} lies at {start} to {end}"
-            )
-        return file[start:end]
-
-    def _map(self, name: str, location: str) -> np.ndarray:
-        if self._path is None:
-            raise Error(f"tensor {name!r} has external data: load the model by its path")
-        subject = f"the external data of tensor {name!r}, {location!r},"
-        if not _is_beside(self._path, location):
-            raise Error(f"{subject} lies outside the model's folder")
-        file = self._path.parent / location
-        try:
-            if not file.is_file():
-                raise Error(f"{subject} is missing from {self._path.parent}")
-            if not file.stat().st_size:
-                return np.empty(0, np.uint8)
-            return np.asarray(np.memmap(file, np.uint8, mode="r"))
-        except OSError as error:
-            raise Error(f"{subject} cannot be read: {error.strerror}") from None
-
-
-def _is_beside(model: Path, location: str) -> bool:
-    """A model that is itself a link, as in the Hugging Face cache, has two folders."""
-    if os.path.isabs(location) or ".." in Path(location).parts or "\0" in location:
-        return False
-    real = (model.parent / location).resolve()
-    return real.is_relative_to(model.parent.resolve()) or real.parent == model.resolve().parent

@@ -64,6 +64,8 @@ def _fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:
     while position < end:
         file.seek(position)
         number, kind = divmod(_read_varint(file), 8)
+        if not number:  # such as the zeros that an unfinished download ends in
+            raise MalformedError("it is damaged, or is not in protobuf's format")
         if kind in _FIXED_WIDTHS:
             length = _FIXED_WIDTHS[kind]
         elif kind in (_VARINT, _DELIMITED):

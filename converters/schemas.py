@@ -1,0 +1,158 @@
+"""Checks nodes against ONNX's schemas. All that is read from a schema is memoized."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+from onnx.defs import OpSchema
+
+from jaxgraph.converters.context import ON_HOST, Item
+from jaxgraph.converters.registry import find_schema, present, require_attribute_type
+from jaxgraph.converters.source import SourceNode
+from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.graph import Value
+
+Kind = np.dtype | str  # a tensor's element type, or one of these:
+_SEQUENCE, _EMPTY, _STRINGS = "a sequence", "an empty optional", "strings or a map"
+_OPTION = OpSchema.FormalParameterOption
+
+
+def check_node(node: SourceNode) -> None:
+    """What can be told before any type is known: attributes, and which inputs there are."""
+    if _schema(node.domain, node.op_type, node.opset) is not None:
+        attributes = tuple(node.attribute_types.items())
+        inputs = tuple(map(bool, present(node.inputs)))
+        _check_node(node.domain, node.op_type, node.opset, attributes, inputs, len(node.outputs))
+
+
+def check_operands(node: SourceNode, operands: Sequence[Item]) -> None:
+    kinds = tuple(
+        _kind(item) if name else None for name, item in zip(node.inputs, operands, strict=False)
+    )
+    _check_operands(node.domain, node.op_type, node.opset, kinds)
+
+
+def _kind(item: Item) -> Kind:
+    if isinstance(item, Value):
+        return item.dtype
+    return _EMPTY if item is None else _STRINGS if item is ON_HOST else _SEQUENCE
+
+
+@functools.cache
+def _schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    """ONNX Runtime has some ops, such as LayerNormalization, in opsets before their first."""
+    return find_schema(domain, op_type, opset) or next(iter(_versions(domain, op_type)), None)
+
+
+@functools.cache
+def _versions(domain: str, op_type: str) -> list[OpSchema]:
+    """The oldest first."""
+    newest = onnx.defs.C.schema_version_map().get(domain, (0, 0))[1]
+    versions: list[OpSchema] = []
+    while schema := find_schema(domain, op_type, newest):
+        versions.insert(0, schema)
+        newest = schema.since_version - 1
+    return versions
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _check_node(
+    domain: str,
+    op_type: str,
+    opset: int,
+    attributes: tuple[tuple[str, int], ...],
+    inputs: tuple[bool, ...],
+    outputs: int,
+) -> None:
+    schema = _schema(domain, op_type, opset)
+    assert schema is not None
+    _check_attributes(schema, dict(attributes))
+    if len(inputs) > schema.max_input:
+        raise Error(f"it has {len(inputs)} inputs, but the op takes at most {schema.max_input}")
+    for position in range(max(len(inputs), schema.min_input)):
+        formal = _formal(schema, position)
+        is_given = position < len(inputs) and inputs[position]
+        if not is_given and formal.option != _OPTION.Optional:
+            raise Error(f"its input {formal.name!r} is missing")
+    if outputs < schema.min_output:
+        raise Error(f"it has {outputs} outputs, but the op gives at least {schema.min_output}")
+
+
+def _check_attributes(schema: OpSchema, types: Mapping[str, int]) -> None:
+    expected: Mapping[str, Any] = schema.attributes
+    for name, type in types.items():
+        if name not in expected:
+            elsewhere = any(
+                name in each.attributes for each in _versions(schema.domain, schema.name)
+            )
+            hint = " in this opset" if elsewhere else ""
+            near = did_you_mean(name, expected)
+            raise Error(f"the attribute {name!r} is not supported{hint}{near and '.'}{near}")
+        require_attribute_type(name, type, expected[name].type.value)
+    for name, attribute in expected.items():
+        if attribute.required and name not in types:
+            raise Error(f"the attribute {name!r} is missing")
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _check_operands(domain: str, op_type: str, opset: int, kinds: tuple[Kind | None, ...]) -> None:
+    schema = _schema(domain, op_type, opset)
+    if schema is None or not schema.inputs:
+        return
+    alike: dict[str, dict[Kind, str]] = defaultdict(dict)  # by type variable
+    for position, kind in enumerate(kinds):
+        if kind is None:
+            continue
+        formal = _formal(schema, position)
+        allowed = _allowed(schema, formal.name)
+        if kind not in allowed:
+            choices = ", ".join(sorted(map(str, allowed)))
+            raise Error(f"its input {formal.name!r} is {kind}, but must be one of {choices}")
+        if formal.is_homogeneous and kind != _EMPTY:
+            alike[_variable(schema, formal)].setdefault(kind, formal.name)
+    for found in alike.values():
+        if len(found) > 1:
+            listed = ", ".join(f"{name!r} is {kind}" for kind, name in found.items())
+            raise Error(f"the element types differ: {listed}")
+
+
+def _formal(schema: OpSchema, position: int) -> OpSchema.FormalParameter:
+    """The last one may be variadic."""
+    return schema.inputs[min(position, len(schema.inputs) - 1)]
+
+
+def _variable(schema: OpSchema, formal: OpSchema.FormalParameter) -> str:
+    """An input's type variable in the newest version, which may have split one into two."""
+    newest = _versions(schema.domain, schema.name)[-1]
+    return next(
+        (each.type_str for each in newest.inputs if each.name == formal.name), formal.type_str
+    )
+
+
+def _allowed(schema: OpSchema, name: str) -> set[Kind]:
+    """Also what a later version allows: exporters write bfloat16 into opsets that lack it."""
+    return {
+        kind
+        for version in _versions(schema.domain, schema.name)
+        if version.since_version >= schema.since_version
+        for formal in version.inputs
+        if formal.name == name
+        for type in formal.types
+        for kind in _kinds_of_type(type)
+    }
+
+
+def _kinds_of_type(type: str) -> list[Kind]:
+    """An optional that has a value is that value."""
+    if type.startswith("optional("):
+        return [_EMPTY, *_kinds_of_type(type.removeprefix("optional(")[:-1])]
+    if type.startswith("tensor(") and type != "tensor(string)":
+        return [numpy_dtype(TensorProto.DataType.Value(type.removeprefix("tensor(")[:-1].upper()))]
+    return [_SEQUENCE if type.startswith("seq(") else _STRINGS]
