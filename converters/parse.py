@@ -214,6 +214,8 @@ class _Parser:
         raw_attrs: list[AttributeProto] = []
         captures: list[str] = []
         for attribute in _bound_attributes(proto, scope.arguments):
+            if attribute.name in attrs:
+                raise Error(f"{subject} has the attribute {attribute.name!r} twice")
             if attribute.type == AttributeProto.GRAPH and not is_call:
                 inner = scope.subgraph(id, scope.homes_of(proto)[attribute.name])
                 attrs[attribute.name] = subgraph = self.graph(attribute.g, inner, {})

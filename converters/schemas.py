@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from onnx.defs import OpSchema
 
 from jaxgraph.converters.context import ON_HOST, Item
 from jaxgraph.converters.registry import find_schema, present, require_attribute_type
+from jaxgraph.converters.runtime_schemas import element_types
 from jaxgraph.converters.source import SourceNode
 from jaxgraph.converters.tensors import numpy_dtype
 from jaxgraph.errors import Error, did_you_mean
@@ -29,7 +30,7 @@ def check_node(node: SourceNode) -> None:
     if _schema(node.domain, node.op_type, node.opset) is not None:
         attributes = tuple(node.attribute_types.items())
         inputs = tuple(map(bool, present(node.inputs)))
-        _check_node(node.domain, node.op_type, node.opset, attributes, inputs, len(node.outputs))
+        _check_node(node.domain, node.op_type, node.opset, attributes, inputs)
 
 
 def check_operands(node: SourceNode, operands: Sequence[Item]) -> None:
@@ -69,7 +70,6 @@ def _check_node(
     opset: int,
     attributes: tuple[tuple[str, int], ...],
     inputs: tuple[bool, ...],
-    outputs: int,
 ) -> None:
     schema = _schema(domain, op_type, opset)
     assert schema is not None
@@ -81,8 +81,6 @@ def _check_node(
         is_given = position < len(inputs) and inputs[position]
         if not is_given and formal.option != _OPTION.Optional:
             raise Error(f"its input {formal.name!r} is missing")
-    if outputs < schema.min_output:
-        raise Error(f"it has {outputs} outputs, but the op gives at least {schema.min_output}")
 
 
 def _check_attributes(schema: OpSchema, types: Mapping[str, int]) -> None:
@@ -104,23 +102,29 @@ def _check_attributes(schema: OpSchema, types: Mapping[str, int]) -> None:
 @functools.lru_cache(maxsize=1 << 12)
 def _check_operands(domain: str, op_type: str, opset: int, kinds: tuple[Kind | None, ...]) -> None:
     schema = _schema(domain, op_type, opset)
-    if schema is None or not schema.inputs:
+    given = {position: kind for position, kind in enumerate(kinds) if kind is not None}
+    if schema is None:
+        for position, kind in given.items():
+            _require_among(f"number {position}", kind, element_types(op_type, position))
         return
-    alike: dict[str, dict[Kind, str]] = defaultdict(dict)  # by type variable
-    for position, kind in enumerate(kinds):
-        if kind is None:
-            continue
+    alike: dict[Hashable, dict[Kind, str]] = defaultdict(dict)
+    for position, kind in given.items():
         formal = _formal(schema, position)
-        allowed = _allowed(schema, formal.name)
-        if kind not in allowed:
-            choices = ", ".join(sorted(map(str, allowed)))
-            raise Error(f"its input {formal.name!r} is {kind}, but must be one of {choices}")
-        if formal.is_homogeneous and kind != _EMPTY:
-            alike[_variable(schema, formal)].setdefault(kind, formal.name)
+        _require_among(repr(formal.name), kind, _allowed(schema, formal.name))
+        # ONNX Runtime's early forms of an op may mix types.
+        if formal.is_homogeneous and kind != _EMPTY and schema.since_version <= opset:
+            alike[_type_variable(schema, formal)].setdefault(kind, formal.name)
     for found in alike.values():
         if len(found) > 1:
             listed = ", ".join(f"{name!r} is {kind}" for kind, name in found.items())
-            raise Error(f"the element types differ: {listed}")
+            raise Error(f"the types differ, where the op needs the same element type: {listed}")
+
+
+def _require_among(input: str, kind: Kind, allowed: Iterable[Kind]) -> None:
+    names = sorted(map(str, allowed))
+    if str(kind) not in names:
+        choices = f"one of {', '.join(names)}" if len(names) > 1 else "".join(names) or "absent"
+        raise Error(f"its input {input} is {kind}, but must be {choices}")
 
 
 def _formal(schema: OpSchema, position: int) -> OpSchema.FormalParameter:
@@ -128,12 +132,10 @@ def _formal(schema: OpSchema, position: int) -> OpSchema.FormalParameter:
     return schema.inputs[min(position, len(schema.inputs) - 1)]
 
 
-def _variable(schema: OpSchema, formal: OpSchema.FormalParameter) -> str:
-    """An input's type variable in the newest version, which may have split one into two."""
+def _type_variable(schema: OpSchema, formal: OpSchema.FormalParameter) -> Hashable:
+    """In this version and in the newest, which may have split one variable into two."""
     newest = _versions(schema.domain, schema.name)[-1]
-    return next(
-        (each.type_str for each in newest.inputs if each.name == formal.name), formal.type_str
-    )
+    return formal.type_str, *(each.type_str for each in newest.inputs if each.name == formal.name)
 
 
 def _allowed(schema: OpSchema, name: str) -> set[Kind]:

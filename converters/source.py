@@ -85,7 +85,7 @@ class SourceNode:
         """Each attribute's `AttributeProto.type`."""
         graphs = (name for name, value in self.attrs.items() if isinstance(value, SourceGraph))
         types = {attribute.name: attribute.type for attribute in self.raw_attrs}
-        return dict.fromkeys(graphs, onnx.AttributeProto.GRAPH) | types
+        return {**dict.fromkeys(graphs, onnx.AttributeProto.GRAPH), **types}
 
     def to_proto(self) -> onnx.NodeProto:
         proto = onnx.helper.make_node(self.op_type, self.inputs, self.outputs, domain=self.domain)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 
@@ -30,7 +31,7 @@ def form_of(head: bytes, suffix: str) -> str | None:
 
 def parse(data: bytes, form: str, subject: str) -> onnx.ModelProto:
     try:
-        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
         if form == "json":
             return json_format.Parse(text, onnx.ModelProto())
         if form == "textproto":

@@ -13,7 +13,6 @@ from jaxgraph.ops.indexing import SCATTER_REDUCTIONS
 
 def require_in_range(c: Context, indices: Value, extents: int | tuple[int, ...]) -> None:
     """Refuse indices that are known to be out of range. One extent, or one for each column."""
-    c.require(indices.type.is_integer, f"the indices must be integers, not {indices.dtype}")
     if (known := c.known(indices)) is not None:
         outside = known[(known >= extents) | (~known >= extents)]
         c.require(not outside.size, f"the index {outside[:1].tolist()} is outside {extents}")

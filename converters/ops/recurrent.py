@@ -54,7 +54,6 @@ def recurrent(
     c.require(layout in (0, 1), f"layout={layout} is not supported")
     c.require(clip is None or clip > 0, f"clip must be positive, not {clip}")
     c.require(kind == "GRU" or not linear_before_reset, "only a GRU has linear_before_reset")
-    c.require(kind == "LSTM" or not (input_forget or memory or peepholes), "it has no cell state")
     c.require(x.rank == weights.rank == recurrence.rank == 3, "X, W and R must have three axes")
     if quantized:
         x = c.round_to_256_levels(x)

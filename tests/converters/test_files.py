@@ -55,7 +55,7 @@ def test_the_message_is_neither_changed_nor_needed_after_loading():
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [
-        (b"", "has no graph"),
+        (b"\x08\x0a", "has no graph"),
         (b"version https://git-lfs", "not an ONNX model"),
         (model().SerializeToString()[:5000], "cut off"),
         ("no such file.onnx", "cannot read no such file.onnx"),
