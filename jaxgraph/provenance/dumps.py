@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gzip
 import os
 import re
 import warnings
-import zlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from jaxgraph.atomic import PathLike
 from jaxgraph.errors import Error
 from jaxgraph.ir import scopes
 from jaxgraph.provenance import hlo as reader
+from jaxgraph.provenance import pasted
 from jaxgraph.provenance.annotation import Annotator, dropped_names_comment
 from jaxgraph.provenance.plan import Plan
 from jaxgraph.provenance.source_map import SourceMap
@@ -44,7 +43,7 @@ def annotate(
         and ("\n" in hlo or " = " in hlo or not hlo)
     ):
         annotator = Annotator(source_map)
-        result = annotator.annotate(hlo)
+        result = annotator.annotate(pasted.tidy(hlo))
     elif os.path.isdir(hlo):
         saved = Path(hlo, SOURCE_MAP_NAME)
         annotator = Annotator(source_map or (SourceMap.load(saved) if saved.exists() else None))
@@ -65,14 +64,10 @@ def annotate(
 def _read(path: Path) -> str:
     try:
         data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise Error(f"{path} is a damaged or cut-off gzip file") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise Error(f"{str(path)[:200]!r} is not HLO text, nor a file to read: {reason}") from None
-    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell redirects output
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return pasted.tidy(pasted.decode(data, str(path)))
 
 
 def _annotate_file(path: Path, text: str, annotator: Annotator, plan: Plan | None) -> str:
