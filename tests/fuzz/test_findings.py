@@ -1,0 +1,54 @@
+"""What mutants of models have found."""
+
+import pytest
+from onnx import AttributeProto
+
+from tests.files.samples import refusal
+from tests.support import parse
+
+
+def model(nodes="[p] y = Elu<alpha = 2.0>(x)", **keywords):
+    return parse(f"g (float[3] x) => (y) {{ {nodes} }}", **keywords)
+
+
+def test_an_attribute_whose_name_is_not_utf_8():
+    assert "is not UTF-8" in refusal(model().SerializeToString().replace(b"alpha", b"alph\xff"))
+
+
+def test_an_attribute_without_a_type():
+    proto = model()
+    proto.graph.node[0].attribute[0].type = AttributeProto.UNDEFINED
+    assert "node 'p' (Elu), attribute 'alpha': it has no type" in refusal(proto)
+
+
+def test_a_graph_output_without_a_name():
+    proto = model()
+    proto.graph.output.add()
+    assert "an input or output without a name" in refusal(proto)
+
+
+@pytest.mark.parametrize("domain", ["", "com.microsoft"])
+@pytest.mark.parametrize("version", [0, -(2**63)])
+def test_an_opset_before_the_first(domain, version):
+    proto = model("y = Gelu(x)")
+    proto.graph.node[0].domain = proto.opset_import[0].domain = domain
+    proto.opset_import[0].version = version
+    assert "opsets begin at 1" in refusal(proto)
+
+
+def test_an_opset_that_does_not_fit_32_bits():
+    proto = model("y = acme.Blend(x)")
+    proto.opset_import.add(domain="acme", version=2**31)
+    assert "the op is not supported" in refusal(proto)
+
+
+def test_an_absent_input_among_variadic_ones():
+    assert "its input 'data_0' is missing" in refusal(model("y = Max(x, , x)"))
+
+
+def test_a_constant_whose_attribute_has_another_type_than_its_name_says():
+    assert "must be of type INT, not FLOAT" in refusal(model("y = Constant<value_int = 1.5>()"))
+
+
+def test_an_attribute_that_is_given_twice():
+    assert "the attribute 'alpha' twice" in refusal(model("y = Elu<alpha = 1.0, alpha = 2.0>(x)"))
