@@ -9,7 +9,6 @@ import numpy as np
 from jaxgraph.converters.context import Context, Item, NeedsHost, NeedsValue
 from jaxgraph.converters.importer import Importer
 from jaxgraph.converters.source import SourceGraph
-from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Value
 
@@ -26,12 +25,7 @@ class BodyImporter(Importer):
 
     def call(self, arguments: Sequence[Value]) -> list[Value]:
         """The subgraph's results. Raises NeedsHost if one XLA program cannot hold it."""
-        names = list(self._source.inputs)
-        if len(names) < len(arguments) or any(
-            n not in self.constants for n in names[len(arguments) :]
-        ):
-            raise Error(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
-        for name, argument in zip(names, arguments, strict=False):
+        for name, argument in zip(self._source.inputs, arguments, strict=False):
             self.constants.pop(name, None)
             self.bind(name, argument)
         try:

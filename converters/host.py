@@ -39,15 +39,14 @@ def evaluate(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
 def _evaluator(node: SourceNode) -> Any:
     from onnx.reference import ReferenceEvaluator  # slow to import, and rarely needed
 
-    from jaxgraph.converters.host_ops import CategoryMapper, StringNormalizer, ZipMap
+    from jaxgraph.converters.host_ops import OWN_OPS
 
     def untyped(names: tuple[str, ...]) -> list[onnx.ValueInfoProto]:
         return [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
 
     inputs = untyped(tuple(dict.fromkeys(node.inputs)))
     graph = onnx.helper.make_graph([node.to_proto()], "host", inputs, untyped(node.outputs))
-    own = [CategoryMapper, StringNormalizer, ZipMap]
-    return ReferenceEvaluator(graph, opsets=dict(node.opsets), new_ops=own)
+    return ReferenceEvaluator(graph, opsets=dict(node.opsets), new_ops=OWN_OPS)
 
 
 def _on_host(value: Any) -> Any:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import op_tfidf_vectorizer
 
 
 class ZipMap(OpRun):
@@ -36,6 +38,20 @@ class CategoryMapper(OpRun):
         )
         mapped = [table.get(item, default) for item in x.reshape(-1).tolist()]
         return (np.array(mapped, object if to_text else np.int64).reshape(x.shape),)
+
+
+class TfIdfVectorizer(op_tfidf_vectorizer.TfIdfVectorizer):
+    """The reference counts through to each offset, however far beyond the pool that lies."""
+
+    op_domain = ""
+
+    def __init__(self, node: onnx.NodeProto, run_params: dict[str, Any]) -> None:
+        attributes = {each.name: each for each in node.attribute}
+        pools = (each for name, each in attributes.items() if name.startswith("pool_"))
+        size = max((len(each.ints) + len(each.strings) for each in pools), default=0)
+        if not all(0 <= offset <= size for offset in attributes["ngram_counts"].ints):
+            raise ValueError(f"ngram_counts points beyond the pool of {size} items")
+        super().__init__(node, run_params)
 
 
 class StringNormalizer(OpRun):
@@ -72,3 +88,6 @@ _CASE_CHANGES: dict[str, Callable[[str], str]] = {
 def _recased(word: str, change: Callable[[str], str]) -> str:
     """One character for one, as the C library does it: "ß" does not become "SS"."""
     return "".join(new if len(new := change(old)) == 1 else old for old in word)
+
+
+OWN_OPS = [CategoryMapper, StringNormalizer, TfIdfVectorizer, ZipMap]

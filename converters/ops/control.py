@@ -9,7 +9,7 @@ import numpy as np
 from jaxgraph.converters.bodies import BodyImporter
 from jaxgraph.converters.context import Context, Inline, Item, NeedsHost
 from jaxgraph.converters.parse import alias
-from jaxgraph.converters.registry import converts
+from jaxgraph.converters.registry import converts, present
 from jaxgraph.converters.source import Declared, SourceGraph, walk
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
@@ -28,6 +28,8 @@ def if_(
     branches = then_branch, else_branch
     counts = {len(c.source.outputs), *(len(branch.outputs) for branch in branches)}
     c.require(len(counts) == 1, "it and its branches differ in their number of outputs")
+    for branch in branches:
+        _require_fit(c, branch, 0)
     _require_one(c, "condition", condition, bool)
     if c.known(condition) is None and (results := _as_cond(c, condition, branches)) is not None:
         return results
@@ -39,12 +41,19 @@ def if_(
     return Inline([*taken.nodes, *(alias(c.source, *pair) for pair in pairs)], taken.constants)
 
 
-def _require_one(c: Context, role: str, item: Item, dtype: type) -> None:
-    if isinstance(item, Value):
-        fits = item.type.size == 1 and item.dtype == dtype
-        c.require(fits, f"its {role} is {item.type}, not one {np.dtype(dtype)}")
-    else:
-        c.require(item is None, f"its {role} is not a tensor")
+def _require_fit(c: Context, graph: SourceGraph, arguments: int, own_results: int = 0) -> None:
+    """The node passes `arguments` values, and keeps `own_results` for itself."""
+    names, results = list(graph.inputs), len(graph.outputs) - own_results
+    fits = len(names) >= arguments and all(name in graph.constants for name in names[arguments:])
+    c.require(fits, f"its subgraph takes {len(names)} inputs, not {arguments}")
+    wanted = len(present(c.source.outputs))
+    c.require(wanted <= results, f"it has {wanted} outputs, but its subgraph gives {results}")
+
+
+def _require_one(c: Context, role: str, value: Value | None, dtype: type) -> None:
+    if value is not None:
+        fits = value.type.size == 1 and value.dtype == dtype
+        c.require(fits, f"its {role} is {value.type}, not one {np.dtype(dtype)}")
 
 
 def _as_cond(c: Context, condition: Value, branches: Sequence[SourceGraph]) -> Values | None:
@@ -70,12 +79,12 @@ def loop(
     *carried: Item,
     body: SourceGraph,
 ) -> Values:
-    c.require(len(body.inputs) >= 2 + len(carried), "its body has too few inputs")
+    _require_fit(c, body, 2 + len(carried), own_results=1)
     c.require(len(body.outputs) > len(carried), "its body has too few outputs")
     _require_one(c, "trip count", limit, np.int64)
     _require_one(c, "condition", condition, bool)
     state = [item for item in carried if isinstance(item, Value)]
-    if len(state) < len(carried) or len(body.inputs) > 2 + len(carried) + len(body.constants):
+    if len(state) < len(carried):
         raise NeedsHost("it carries something other than tensors")
 
     importer = BodyImporter(c, body)
@@ -154,6 +163,7 @@ def scan(
     directions: Ints = None,
 ) -> Values:
     c.require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is out of range")
+    _require_fit(c, body, len(inputs) - (c.opset < 9))
     if c.opset < 9:
         return _batched_scan(c, inputs, body, num_scan_inputs, directions)
     state, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
@@ -211,4 +221,5 @@ def _move_axis(c: Context, x: Value, source: int, destination: int) -> Value:
 
 @converts("SequenceMap", structural=True)
 def sequence_map(c: Context, *inputs: Item, body: SourceGraph) -> Values:
+    _require_fit(c, body, len(inputs))
     raise NeedsHost("the elements of a sequence may each have their own shape")

@@ -195,7 +195,7 @@ STEP = "body = b (i, go, s) => (go, t) { t = Neg(s) }"
         (f"[it] y, z = If(c) <{BRANCHES}>", "number of outputs"),
         (f"m = Less(x, w) [it] y = If(m) <{BRANCHES}>", "condition is bool.3."),
         (f"[it] y = If(n) <{BRANCHES}>", "'cond' is int64"),
-        (f"[it] y = Loop(n, c, x, x) <{STEP}>", "too few inputs"),
+        (f"[it] y = Loop(n, c, x, x) <{STEP}>", "takes 3 inputs, not 4"),
         (f"[it] y = Loop(n, n, x) <{STEP}>", "'cond' is int64"),
         (f"[it] y = Loop(c, c, x) <{STEP}>", "'M' is bool"),
         (f"q = SequenceConstruct(n) [it] y = Loop(q, c, x) <{STEP}>", "'M' is a sequence"),

@@ -1,10 +1,12 @@
 """What mutants of models have found."""
 
+import numpy as np
 import pytest
 from onnx import AttributeProto
 
+import jaxgraph
 from tests.files.samples import refusal
-from tests.support import parse
+from tests.support import ints, one_node, parse
 
 
 def model(nodes="[p] y = Elu<alpha = 2.0>(x)", **keywords):
@@ -52,3 +54,30 @@ def test_a_constant_whose_attribute_has_another_type_than_its_name_says():
 
 def test_an_attribute_that_is_given_twice():
     assert "the attribute 'alpha' twice" in refusal(model("y = Elu<alpha = 1.0, alpha = 2.0>(x)"))
+
+
+BRANCH = "b (extra) => (r) { r = Neg(extra) }"
+SEQUENCE = "s = SequenceConstruct(x) n = Constant<value_int = 2>()"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        (f"y = If(yes) <then_branch = {BRANCH}, else_branch = {BRANCH}>", "takes 1 inputs, not 0"),
+        ("y = Loop(n, yes, s) <body = b (i, c, t, u) => (c, u) {}>", "takes 4 inputs, not 3"),
+        ("z, y = Loop(n, yes, s) <body = b (i, c, t) => (c, t) {}>", "2 outputs, but its subgraph"),
+        ("y = SequenceMap(s) <body = b (t, u) => (u) {}>", "takes 2 inputs, not 1"),
+        ("z, y = SequenceMap(s) <body = b (t) => (t) {}>", "2 outputs, but its subgraph gives 1"),
+    ],
+)
+def test_a_subgraph_that_does_not_fit_its_node_and_is_no_xla_body(nodes, cause):
+    assert cause in refusal(model(f"{SEQUENCE} {nodes}", yes=np.array(True)))
+
+
+@pytest.mark.filterwarnings("ignore::jaxgraph.PerformanceWarning")
+def test_an_offset_far_beyond_the_pool_of_n_grams():
+    pool = {"pool_int64s": [5, 6], "ngram_indexes": [0, 1], "ngram_counts": [0, 2**40]}
+    lengths = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0}
+    proto, feed = one_node("TfIdfVectorizer", ints(5), mode="TF", **pool, **lengths)
+    with pytest.raises(jaxgraph.Error, match="beyond the pool of 2 items"):
+        jaxgraph.load(proto).run(feed)
