@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import json
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 Subject = Annotated[Path, Argument(help="An ONNX file, or a saved source map.", show_default=False)]
 _PATTERN_HELP = "A node's id, a kernel's name, or a glob over either."
+_JSON_HEAD = 1 << 16
+_MODEL_KEY = re.compile(r'"(graph|ir_version|irVersion)"\s*:')
 
 
 class Form(enum.StrEnum):
@@ -90,11 +94,13 @@ def annotate(
     ] = None,
 ) -> None:
     """Put the ONNX names on each instruction of a dump."""
+    from jaxgraph.provenance import pasted
+
     if output is not None and output.exists():
         for given in (each for each in (hlo, source_map) if each and each.exists()):
             if output.samefile(given):
                 raise Error(f"{output} is the input, which annotation never overwrites")
-    text = sys.stdin.buffer.read().decode(errors="replace") + "\n" if str(hlo) == "-" else None
+    text = pasted.decode(sys.stdin.buffer.read(), "stdin") + "\n" if str(hlo) == "-" else None
     result = jaxgraph.annotate(hlo if text is None else text, source_map)
     if isinstance(result, str):
         return console.show(result) if output is None else atomic.write_text(output, result)
@@ -148,14 +154,20 @@ def rules() -> None:
 
 
 def _source_map(subject: Path, settings: Settings) -> SourceMap:
-    if _is_json(subject):
+    if _is_source_map(subject):
         return jaxgraph.SourceMap.load(subject)
     return settings.compile_whole(subject).source_map()
 
 
-def _is_json(path: Path) -> bool:
+def _is_source_map(path: Path) -> bool:
+    """JSON, unless it is a model's. That has a key which no source map has."""
     try:
+        if not path.is_file():
+            return False
         with path.open("rb") as file:
-            return path.suffix.lower() == ".json" or file.read(1) == b"{"
+            head = file.read(_JSON_HEAD)
     except OSError:
         return False  # loading it as a model says what is wrong
+    text = head.decode(json.detect_encoding(head), errors="replace").lstrip()
+    is_json = path.suffix.lower() == ".json" or text.startswith("{")
+    return is_json and not _MODEL_KEY.search(text)

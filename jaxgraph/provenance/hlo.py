@@ -90,7 +90,8 @@ class Module:
 
     def called(self, instruction: Instruction, *attributes: str) -> list[Computation]:
         names = [name for each in attributes for name in instruction.attribute(each).split(",")]
-        found = (self.computations.get(name.strip(" %")) for name in names)
+        # Without the attribute the name is empty, as that of a fragment's own computation is.
+        found = (self.computations.get(bare) for name in names if (bare := name.strip(" %")))
         return [computation for computation in found if computation is not None]
 
 

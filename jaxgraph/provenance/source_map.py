@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from jaxgraph import atomic
 from jaxgraph.display import Displayed, Rows, Tabular, shortened, tally
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir import scopes
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.plan import Plan
 
@@ -218,12 +219,16 @@ def _stage_to_json(stage: StageMap) -> dict[str, Any]:
 
 
 def _stage_from_json(stage: dict[str, Any]) -> StageMap:
+    idle_fates = dict(stage["plan"]["scopes"])
+    for token in idle_fates:
+        if [scope.token for scope in scopes.decode(token)] != [token]:
+            raise ValueError(f"{token!r} is no scope")
     return StageMap(
         str(stage["module"]),
         tuple(_record(Kernel, row) for row in stage["kernels"]),
         {token: _strings(ids) for token, ids in stage["scopes"].items()},
         {output: _strings(ids) for output, ids in stage["output_nodes"].items()},
-        Plan.from_json(stage["plan"]["ops"], dict(stage["plan"]["scopes"])),
+        Plan.from_json(stage["plan"]["ops"], idle_fates),
     )
 
 

@@ -88,7 +88,7 @@ def test_at_run_time_a_bad_index_reads_nan_and_writes_nothing():
     ("complaint", "op", "inputs", "node"),
     [
         ("outside 3", "Gather", [X, fixed(-4)], {}),
-        ("must be integers", "Gather", [X, floats(1)], {}),
+        ("must be one of int32, int64", "Gather", [X, floats(1)], {}),
         ("cannot index", "GatherND", [X, ints(0, 0, 0)], {}),
         ("cannot index", "GatherND", [X, ints(0)], {"batch_dims": -1}),
         ("cannot index", "GatherElements", [X, np.zeros((1, 5), np.int64)], {}),

@@ -128,7 +128,7 @@ def test_products_to_float(optional):
 @pytest.mark.parametrize(
     ("op_type", "inputs", "complaint"),
     [
-        ("MatMulInteger", [floats(2, 2), floats(2, 2)], "8-bit"),
+        ("MatMulInteger", [floats(2, 2), floats(2, 2)], "one of int8, uint8"),
         ("MatMulInteger", [codes(U8, 2, 3), codes(U8, 3, 2), codes(U8, 3)], "cannot broadcast"),
         ("MatMulInteger", [codes(U8, 2, 3), codes(U8, 3, 2), codes(U8, 1, 3)], "summed axis"),
         ("MatMulInteger", [codes(U8, 2, 3), codes(U8, 3, 2), I8(0)], "types differ"),

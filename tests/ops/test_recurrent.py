@@ -101,7 +101,7 @@ def test_dynamic_quantize_lstm(per_column):
         ({"activations": ["Tanh"]}, "needs 2 activations"),
         ({"activations": ["Tanh", "Gelu"]}, "Gelu"),
         ({"activations": ["Tanh", "ScaledTanh"]}, "alpha"),
-        ({"input_forget": 1}, "cell state"),
+        ({"input_forget": 1}, "'input_forget' is not supported"),
     ],
 )
 def test_refusals(attributes, complaint):
