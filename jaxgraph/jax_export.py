@@ -7,21 +7,21 @@ from typing import Any
 
 import jax
 
+from jaxgraph.converters.one_stage import refuse, require_one_stage
 from jaxgraph.converters.staging import DataType, Frontier, import_stage, select
-from jaxgraph.errors import Error
 from jaxgraph.ir.types import TensorType
 from jaxgraph.rewrites.gpu_attention import attention_to_cudnn
 from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.executable import abstract
 from jaxgraph.runtime.exporting import exported
-from jaxgraph.stages import Stage, Stages, gather, require_one_stage
+from jaxgraph.stages import Stage, Stages, gather
 
 
 def export(
     stages: Stages, stage: Stage, start: Frontier, types: Mapping[str, DataType]
 ) -> jax.export.Exported:
     imported, executable, options = stage.imported, stage.executable, stages._options
-    require_one_stage(imported)
+    require_one_stage(imported, start.outputs, stages._dialect)
     if any(node.op == "cudnn_attention" for node in imported.graph.walk()):
         # JAX exports only the library calls whose interface it promises to keep.
         imported = import_stage(start, types, {}, stages._dialect)
@@ -35,7 +35,7 @@ def export(
             partitioning = options.partitioning
             return abstract(type, partitioning.of_input(name, type.shape) if partitioning else None)
         if type is not None:
-            raise Error(f"the model is not one JAX function: input {name!r} holds strings or a map")
+            refuse([f"input {name!r} holds strings or a map"])
         return None
 
     return exported(

@@ -117,7 +117,8 @@ def test_for_a_gpu_it_leaves_cudnns_attention_out(monkeypatch):
     [
         ("g (float[3] x) => (y) { [find] y = NonZero(x) }", "'find': a shape depends on data"),
         ("g (string[3] x) => (y) { [tidy] y = StringNormalizer(x) }", "node 'tidy'"),
-        ("g (string[3] x) => (x) {}", "input 'x' holds strings"),
+        ("g (string[3] x, float[3] z) => (z) {}", "input 'x' holds strings"),
+        ('g () => (s) { s = Constant<value_string = "a">() }', "output 's' holds strings"),
     ],
 )
 def test_what_is_not_one_function_is_refused(graph, complaint):

@@ -12,8 +12,8 @@ from jax._src import config
 from jaxgraph.errors import Error
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.ops.registry import Array
+from jaxgraph.runtime.embedding import EmbeddedLowering
 from jaxgraph.runtime.executable import Executable
-from jaxgraph.runtime.lowering import Lowering
 from jaxgraph.runtime.sharded import ShardedExecutable
 
 _PLATFORMS = {"gpu": "cuda"}
@@ -26,6 +26,7 @@ def exported(
     outputs_of: Callable[[tuple[Array, ...]], dict[str, Any]],
 ) -> jax.export.Exported:
     """`inputs` are abstract. The functions lead from them to the graph, and from it to names."""
+    platform = executable.target.platform
 
     def constant(weight: Any) -> Array:
         array = jnp.asarray(evaluate(weight))
@@ -36,14 +37,13 @@ def exported(
     def function(inputs: dict[str, Any], key: jax.Array | None = None) -> dict[str, Any]:
         weights = {weight: constant(weight) for weight in executable.weights.values()}
         keys = None if key is None else jax.random.split(key)
-        lowering = Lowering(weights, executable.scopes)
+        lowering = EmbeddedLowering(weights, executable.scopes, platform)
         return outputs_of(lowering.evaluate(executable.graph, operands_of(inputs), keys))
 
     function.__name__ = executable.name
     key = {}
     if executable.is_random:
         key["key"] = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-    platform = executable.target.platform
     export = jax.export.export(jax.jit(function), platforms=[_PLATFORMS.get(platform, platform)])
     try:
         # Tracebacks would put this machine's paths into the artifact.

@@ -16,16 +16,21 @@ import numpy as np
 
 from jaxgraph.ir.graph import Graph, Node
 from jaxgraph.ops.registry import OPS, Array
-from jaxgraph.runtime.lowering import Lowering
+from jaxgraph.runtime.embedding import EmbeddedLowering
 
 _FLOAT32 = np.dtype(np.float32)
+
+
+def has_float64(graph: Graph) -> bool:
+    values = (value for node in graph.walk() if not node.is_constant for value in node.outputs)
+    return any(value.dtype == np.float64 for value in (*graph.inputs, *values))
 
 
 def without_float64(x: Array) -> Array:
     return x.astype(_FLOAT32) if x.dtype == np.float64 else x
 
 
-class NarrowLowering(Lowering):
+class NarrowLowering(EmbeddedLowering):
     """A float64 value of the graph may be held as float32, and its inputs must be."""
 
     def _lower(self, node: Node, operands: list[Array], keys: Array | None) -> Any:

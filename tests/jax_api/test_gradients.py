@@ -203,6 +203,16 @@ def test_a_float_weight_after_an_integer_kernel():
     check_gradients(model, X, "gain")
 
 
+def test_an_integer_power_passes_no_gradient_and_drops_no_bits():
+    model = parse(
+        "g (int32[4] n) => (y) { p = Pow(n, w) f = Cast<to=1>(p) y = Mul(f, w) }",
+        w=np.float32([1, 2, 3, 2.5]),
+    )
+    fn, params = jaxgraph.load(model).to_jax()
+    gradient = jax.grad(lambda p: jax.jit(fn)(p, {"n": np.int32([1, 2, 3, 4])})["y"].sum())
+    assert gradient(params)["w"].tolist() == [1, 4, 27, 32]
+
+
 def test_a_branch_follows_the_weights_that_it_is_given():
     def model(w):
         return parse(

@@ -99,6 +99,18 @@ def test_what_is_not_one_function_is_refused(model, message, method):
         getattr(jaxgraph.load(model), method)()
 
 
+def test_a_symbolic_batch_needs_vmap():
+    model = parse("g (float[n,4] x) => (y) { y = MatMul(x, w) }", w=floats(4, 2))
+    fn, params = jaxgraph.load(model).to_jax()
+    inputs = {"x": jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 1, 4"), np.float32)}
+    with pytest.raises(jaxgraph.Error, match=r"'x' has the symbolic shape \[b, 1, 4\].*vmap"):
+        jax.export.export(jax.jit(fn))(params, inputs)
+    artifact = jax.export.export(jax.jit(jax.vmap(fn, (None, 0))))(params, inputs)
+    x = floats(3, 4)
+    y = artifact.call(params, {"x": x[:, None]})["y"]
+    assert_same(np.asarray(y)[:, 0], oracle(model, {"x": x})["y"])
+
+
 def test_bad_params_are_refused():
     model, feed = demo()
     fn, params = jaxgraph.load(model).to_jax()
