@@ -75,6 +75,9 @@ class Partitioning:
             self._split(name, shape)
         self._weight_splits: dict[Constant, Split] = {}
 
+    def __str__(self) -> str:
+        return ", ".join(f"{axis}: {size}" for axis, size in self.mesh.shape.items())
+
     def of_input(self, name: str, shape: Shape) -> NamedSharding:
         return self._sharding(self._split(name, shape))
 

@@ -1,7 +1,8 @@
 """Small networks on four devices. test_devices.py runs this file."""
 
+import contextlib
+
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from jax.sharding import AxisType, Mesh
 from onnx import helper, numpy_helper
 
 import jaxgraph
+from tests.explorer.driver import data, lines_of
+from tests.notebook.subjects import Page
 from tests.provenance import networks
 from tests.provenance.audit import faults
 from tests.sharding.facts import collectives, shares
@@ -250,10 +253,29 @@ def test_bad_options_are_refused(mlp, options, complaint):
     assert complaint in str(caught.value)
 
 
-def test_a_jax_function_is_sharded_by_its_user(mlp):
+def test_a_jax_function_takes_no_mesh(mlp):
     with pytest.raises(jaxgraph.Error, match="shard its params and inputs yourself"):
         mlp.to_jax(mesh=ROW)
+
+
+@pytest.mark.parametrize(("mesh", "is_set"), [(ROW, False), (GRID, False), (GRID, True)])
+def test_a_jax_function_is_sharded_by_its_user(mlp, mesh, is_set):
     fn, params = mlp.to_jax()
-    params["w1"] = jax.device_put(params["w1"], NamedSharding(ROW, P("model")))
-    y = jax.jit(fn)(params, {"x": jnp.asarray(FEED["x"])})["y"]
-    assert_same(np.asarray(y), oracle(MLP, FEED)["y"])
+    specs = {"w1": P("model"), "b1": P("model"), "w2": P(None, "model")}
+    split = {k: jax.device_put(v, NamedSharding(mesh, specs[k])) for k, v in params.items()}
+    feed = {"x": jax.device_put(FEED["x"], NamedSharding(mesh, P(mesh.axis_names[0])))}
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        outputs = fn(split, feed)
+        gradient = jax.jit(jax.grad(lambda p, feed: fn(p, feed)["y"].sum()))(split, feed)["w2"]
+    assert_same(jax.device_get(outputs), oracle(MLP, FEED))
+    hidden = np.maximum(FEED["x"] @ floats(16, 8).T + floats(16), 0)
+    assert_same(np.asarray(gradient), np.tile(hidden.sum(0), (8, 1)))
+    if mesh.explicit_axes:
+        assert gradient.sharding == split["w2"].sharding
+
+
+def test_the_views_tell_of_the_mesh(program):
+    assert "data: 2, model: 2" in Page(program).text
+    report = program.report()
+    assert "(data: 2, model: 2)" in " ".join(data(report)["notes"])
+    assert " all-reduce(" in lines_of(report, "hlo", "down")

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxgraph.display import counted
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance import hlo
@@ -39,8 +40,8 @@ def document(program: Program, profile: Profile | None) -> dict[str, Any]:
     path = program._source.path
     return {
         "title": printable(path.name) if path else "ONNX model",
-        "summary": f"{_count(source_map._nodes, 'node')} in "
-        f"{_count(source_map._kernels, f'{source_map.target} kernel')}",
+        "summary": f"{counted(len(source_map._nodes), 'node')} in "
+        f"{counted(len(source_map._kernels), f'{source_map.target} kernel')}",
         "signature": ", ".join(f"{printable(k)}: {type}" for k, type in program._types.items()),
         "jax": source_map.jax_version,
         "notes": list(_notes(program)),
@@ -173,9 +174,7 @@ def _notes(program: Program) -> Iterator[str]:
         yield "Compiled with symbols=False, so StableHLO and HLO have no links to the nodes."
     if not program._options.target.can_run:
         yield "Compiled without autotuning, so a real card may pick other kernels."
+    if mesh := program._options.partitioning:
+        yield f"Compiled for a mesh ({mesh}). XLA's shapes and times are those of one device."
     if not program._first.is_whole_model:
         yield "This program is compiled in stages. These are the ones that its runs have reached."
-
-
-def _count(items: Mapping[str, Any], noun: str) -> str:
-    return f"{len(items):,} {noun}{'s' * (len(items) != 1)}"

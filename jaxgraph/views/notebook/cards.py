@@ -72,6 +72,7 @@ def _program(program: Program) -> Card:
     facts = {
         "inputs": _typed(program._types.items()),
         "outputs": _outputs(program),
+        "mesh": str(options.partitioning or ""),
         "precision": options.precision or "",
         "IR": tally("op", [node.op for node in nodes if not node.is_constant], 12),
         "rules": tally("application", rules, 5),
