@@ -12,6 +12,8 @@ from benchmarks import zoo
 
 pytestmark = [pytest.mark.models, pytest.mark.pytorch]
 
+MARGIN = 4  # two bits
+
 
 @pytest.fixture
 def networks():
@@ -27,7 +29,10 @@ def stored(model):
 
 
 def errors(name, feed, network, weights):
-    """Relative ones, by weight. `weights` has PyTorch's name and whether ONNX's is transposed."""
+    """Ours and those of PyTorch's own float32: relative, by weight.
+
+    `weights` has PyTorch's name for each, and whether ONNX's is transposed.
+    """
     import torch
 
     arrays = stored(onnx.load(zoo.path(name)))
@@ -36,27 +41,48 @@ def errors(name, feed, network, weights):
         for ours, (theirs, turned) in weights.items()
     }
     network.load_state_dict(state)
-    y = network.double().eval()(*map(torch.from_numpy, feed.values()))
-    mix = np.random.default_rng(0).standard_normal(y.shape, np.float32)
-    (y * torch.from_numpy(mix)).sum().backward()
-    reference = {theirs: each.grad.numpy() for theirs, each in network.named_parameters()}
-    expected = {
-        ours: reference[theirs].T if turned else reference[theirs]
-        for ours, (theirs, turned) in weights.items()
-        if theirs in reference
-    }
+
+    def mix(shape):
+        return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+    def pytorchs(dtype):
+        network.to(dtype).eval().zero_grad()
+        tensors = map(torch.from_numpy, feed.values())
+        y = network(*(x.to(dtype) if x.is_floating_point() else x for x in tensors))
+        (y * torch.from_numpy(mix(y.shape))).sum().backward()
+        found = {theirs: each.grad.numpy().copy() for theirs, each in network.named_parameters()}
+        return {
+            ours: found[theirs].T if turned else found[theirs]
+            for ours, (theirs, turned) in weights.items()
+            if theirs in found
+        }
+
+    def loss(params, feed):
+        y = next(iter(fn(params, feed).values()))
+        return (y * mix(y.shape)).sum()
 
     fn, params = jaxgraph.load(zoo.path(name)).to_jax(precision="highest")
-    assert params.keys() == expected.keys()
-    actual = jax.jit(jax.grad(lambda p, x: (next(iter(fn(p, x).values())) * mix).sum()))(
-        params, feed
-    )
-    lengths = {ours: np.linalg.norm(each) for ours, each in expected.items()}
+    rivals = {"jaxgraph": jax.jit(jax.grad(loss))(params, feed), "PyTorch": pytorchs(torch.float32)}
+    exact = pytorchs(torch.float64)
+    assert params.keys() == exact.keys()
+    lengths = {ours: np.linalg.norm(each) for ours, each in exact.items()}
     # Softmax ignores the keys' bias, so its gradient is rounding alone.
     floor = 1e-2 * np.median(list(lengths.values()))
-    found = {k: np.linalg.norm(actual[k] - expected[k]) / max(lengths[k], floor) for k in expected}
-    print(f"{name}: median {np.median(list(found.values())):.1e}, worst {max(found.values()):.1e}")
-    return found
+
+    def relative(who):
+        gradients = jax.device_get(rivals[who])
+        found = {k: np.linalg.norm(gradients[k] - exact[k]) / max(lengths[k], floor) for k in exact}
+        median, worst = np.percentile(list(found.values()), [50, 100])
+        print(f"{name}, {who}: median {median:.1e}, worst {worst:.1e}")
+        return found
+
+    return relative("jaxgraph"), relative("PyTorch")
+
+
+def assert_as_good(ours, theirs):
+    """Both are rounding errors of float32, so they compare as a whole and not weight by weight."""
+    for statistic in (np.median, np.max):
+        assert statistic(list(ours.values())) <= MARGIN * statistic(list(theirs.values()))
 
 
 def renamed(name, table):
@@ -94,8 +120,9 @@ def test_minilm(networks):
         if node.op_type == "MatMul"
     }
     weights = {k: (renamed(modules.get(k, k), MINILM), k in modules) for k in stored(model)}
-    found = errors("minilm", zoo.inputs("minilm", 2, 32), network, weights)
-    assert max(found.values()) < 1e-4
+    ours, theirs = errors("minilm", zoo.inputs("minilm", 2, 32), network, weights)
+    assert_as_good(ours, theirs)
+    assert max(ours.values()) < 1e-4
 
 
 RESNET = {
@@ -114,8 +141,8 @@ RESNET = {
 def test_resnet50(networks):
     weights = {k: (renamed(k, RESNET), False) for k in stored(onnx.load(zoo.path("resnet50-bn")))}
     network = networks.ResNet(networks.ResNetConfig())
-    found = errors("resnet50-bn", zoo.inputs("resnet50", 2), network, weights)
+    ours, theirs = errors("resnet50-bn", zoo.inputs("resnet50", 2), network, weights)
+    assert_as_good(ours, theirs)
     # In float32 a few values fall on the other side of a relu, which moves every gradient before
-    # it: PyTorch's own are off by up to 3e-3. No relu follows the classifier.
-    assert max(found.values()) < 1e-2
-    assert found["model.classifier.1.weight"] < 1e-5
+    # it. No relu follows the classifier.
+    assert ours["model.classifier.1.weight"] < 1e-5
