@@ -17,15 +17,23 @@ def browser():
         yield started
 
 
-@pytest.fixture
-def page(browser):
-    """Fails the test if a script throws, breaks the policy, or requests anything but the file."""
+@pytest.fixture(scope="module")
+def watched_page(browser):
+    """One for all tests, since each new page starts a process."""
     page, faults = browser.new_page(viewport={"width": 1400, "height": 800}), []
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("request", lambda each: each.is_navigation_request() or faults.append(each.url))
+    return page, faults
+
+
+@pytest.fixture
+def page(watched_page):
+    """Fails the test if a script throws, breaks the policy, or requests anything but the file."""
+    page, faults = watched_page
+    faults.clear()
+    page.emulate_media(color_scheme="light")
     yield page
-    page.close()
     assert faults == []
 
 

@@ -155,13 +155,15 @@ def test_ops(case):
 def test_the_slope_at_zero_is_zero(op_type):
     model, feed = one_node(op_type, np.zeros((2, 3), "f4"))
     fn, params = jaxgraph.load(model).to_jax()
-    assert not jax.grad(lambda feed: fn(params, feed)["out0"].sum())(feed)["in0"].any()
+    gradient = jax.jit(jax.grad(lambda feed: fn(params, feed)["out0"].sum()))
+    assert not np.any(gradient(feed)["in0"])
 
 
 def test_normalizing_zeros_has_a_finite_gradient():
     model, feed = one_node("LpNormalization", np.zeros((2, 3), "f4"))
     fn, params = jaxgraph.load(model).to_jax()
-    assert np.isfinite(jax.grad(lambda feed: 9 * fn(params, feed)["out0"].sum())(feed)["in0"]).all()
+    gradient = jax.jit(jax.grad(lambda feed: 9 * fn(params, feed)["out0"].sum()))
+    assert np.isfinite(gradient(feed)["in0"]).all()
 
 
 def test_sampling_on_a_pixels_centre_has_the_images_slope():

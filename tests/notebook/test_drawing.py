@@ -7,7 +7,7 @@ import jaxgraph
 from jaxgraph import ir
 from jaxgraph.rewrites import Builder
 from tests.notebook.subjects import everything, texts
-from tests.provenance.networks import demo
+from tests.provenance.networks import compiled, demo
 from tests.support import parse
 
 
@@ -35,7 +35,7 @@ def test_a_kernel_is_a_cluster():
 
 @pytest.mark.gpu_compiler
 def test_an_inferred_link_is_marked():
-    program = jaxgraph.load(demo()[0]).compile(target="h100")
+    program = compiled(demo, "h100")
     members = together(program.graph.draw("stem/Relu"), *program.explain("stem/Relu").kernels)
     assert "~stem/Relu" in members and ">stem/Conv" in members
 
