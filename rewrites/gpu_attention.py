@@ -29,8 +29,12 @@ def rule_for(gpu: Gpu) -> Rule:
 
 @rule(Op("attention"), exact=False)
 def attention_to_cudnn(b: Builder, root: Node, gpu: Gpu) -> Outcome:
-    """Run half-precision attention in cuDNN's fused kernel, which never stores the scores."""
-    q, k, v, *bias = root.inputs
+    """Run half-precision attention in cuDNN's fused kernel, which never stores the scores.
+
+    The kernel only adds a mask, so a score that is NaN or infinite then makes its row NaN, even
+    where the model overwrote it.
+    """
+    q, k, v, *bias = root.inputs[:4]
     if q.dtype not in HALF_TYPES.values():
         return Declined(f"cuDNN's kernel takes bfloat16 or float16, not {q.dtype}")
     if root.attrs.get("softcap"):
@@ -48,4 +52,4 @@ def attention_to_cudnn(b: Builder, root: Node, gpu: Gpu) -> Outcome:
     if (reason := gpu.why_no_fused_attention()) is not None:
         return Declined(reason)
     scale, zeroes = root.attrs["scale"], root.attrs.get("zero_masked_rows", False)
-    return b.cudnn_attention(*root.inputs, like=root, scale=scale, zero_masked_rows=zeroes)
+    return b.cudnn_attention(q, k, v, *bias, like=root, scale=scale, zero_masked_rows=zeroes)

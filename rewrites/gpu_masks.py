@@ -9,14 +9,19 @@ from __future__ import annotations
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS
-from jaxgraph.rewrites.pattern import Op, Scalar
+from jaxgraph.rewrites.pattern import AnyOf, Op, Scalar
 from jaxgraph.rewrites.precision import HALF_TYPES
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 _DEEPEST_MASK = 6  # ops between the repetition and the attention
 
 
-@rule(Op("attention", "q", "k", "v", "mask"), Op("where", "mask", Scalar(0), Op("attention")))
+def _with_bias(bias: Op | str) -> list[Op]:
+    operands = ("q", "k", "v", bias)
+    return [Op("attention", *operands, *more, name="attention") for more in ((), ("visible",))]
+
+
+@rule(*_with_bias("mask"), Op("where", "mask", Scalar(0), Op("attention")))
 def one_row_mask(b: Builder, root: Node, mask: Value) -> Outcome:
     """Compute an attention mask for one query only, if it is the same for all."""
     row = _one_row(b, mask, _DEEPEST_MASK)
@@ -51,7 +56,7 @@ def _works_row_by_row(node: Node) -> bool:
     return node.op == "broadcast" or (OPS[node.op].elementwise and not OPS[node.op].random)
 
 
-_GUARDED = Op("attention", "q", "k", "v", Op("where", "empty", Scalar(0), "bias"), name="attention")
+_GUARDED = AnyOf(*_with_bias(Op("where", "empty", Scalar(0), "bias")))
 
 
 @rule(Op("where", "empty", Scalar(0), _GUARDED))
@@ -65,4 +70,4 @@ def zero_attention_operands(b: Builder, root: Node, attention: Node, empty: Valu
         return Declined("the attention has another user")
     # Queries and keys too, so that no NaN in them gets through.
     operands = [b.where(empty, 0, x, like=root) for x in attention.inputs[:3]]
-    return b.attention(*operands, attention.inputs[3], like=attention, **attention.attrs)
+    return b.attention(*operands, *attention.inputs[3:], like=attention, **attention.attrs)

@@ -21,6 +21,7 @@ from jaxgraph.rewrites import (
     gpu_attention,
     gpu_masks,
     group_norm,
+    grouped_heads,
     layer_norm,
     layout,
     loops,
@@ -72,7 +73,7 @@ _RECOGNITION: Pass = (
     softmax.recognize_log_softmax,
     rotary.recognize_rotary,
     attention.recognize_attention,
-    attention.group_attention_heads,
+    grouped_heads.group_attention_heads,
 )
 
 # Joins whole ops with the adds before them. It comes last, since other rules need those adds.

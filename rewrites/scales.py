@@ -10,9 +10,7 @@ from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.dots import tied_weight
 from jaxgraph.rewrites.pattern import AnyOf, Const, Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
-
-# A factor beyond this, or below its reciprocal, could take a weight out of its type's range.
-_LARGEST_FACTOR = 2.0**12
+from jaxgraph.rewrites.spelling import is_moderate
 
 _Memo = dict[Graph, set[Constant]]
 _DOT = Op("matmul", "x", Const(), name="product")
@@ -97,9 +95,7 @@ def _obstacle(product: Node, scaling: Node, factor: Value, memo: _Memo) -> str |
         return "the weight is shared, and would be copied"
     if factor.literal is None:
         return "the divisor may hold a zero" if scaling.op == "div" else None
-    magnitude = np.abs(factor.literal)
-    is_moderate = np.all((magnitude >= 1 / _LARGEST_FACTOR) & (magnitude <= _LARGEST_FACTOR))
-    return None if is_moderate else "the factor could take the weight out of range"
+    return None if is_moderate(factor.literal) else "the factor could take the weight out of range"
 
 
 def _channel_axis(product: Node) -> int:

@@ -1,4 +1,4 @@
-"""What the recognizers share: small patterns, and ways to read the ops around a value."""
+"""What the rules share: small patterns, and ways to read the ops around a value."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import AnyOf, Op, Pattern, Scalar
 
 _HALVES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+_LARGEST_FACTOR = 2.0**12
 
 
 def square(x: Pattern | str) -> Pattern:
@@ -51,6 +52,12 @@ def scaling(value: Value) -> tuple[Value, float] | None:
         if factor is not None and 0 < factor < math.inf and x.type == value.type:
             return x, factor if node.op == "mul" else 1 / factor
     return None
+
+
+def is_moderate(factor: np.ndarray | float) -> bool:
+    """Whether it can move across a product without taking that out of float32's range."""
+    magnitude = np.abs(factor)
+    return bool(np.all((magnitude >= 1 / _LARGEST_FACTOR) & (magnitude <= _LARGEST_FACTOR)))
 
 
 def widened_from(value: Value) -> Value | None:

@@ -20,6 +20,7 @@ def attention(
     k: Value,
     v: Value,
     bias: Value | None = None,
+    visible: Value | None = None,
     *,
     scale: float,
     softcap: float = 0.0,
@@ -27,6 +28,7 @@ def attention(
 ) -> Value:
     # ONNX's op turns a row that is all masked into zeros, which a plain softmax does not.
     masks_alike = bias is None or (zero_masked_rows and bias.dtype == q.dtype)
+    masks_alike &= visible is None
     if _has_fused_op(e, q) and masks_alike and scale > 0 and softcap >= 0 and k.type.size:
         mask = bias and e.expanded(bias, (*bias.shape[:-2], q.shape[2], k.shape[2]))
         cap = float(softcap) or None
@@ -36,6 +38,8 @@ def attention(
     scores = scores if scale == 1 else e.mul(scores, scale)
     if softcap:
         scores = e.mul(e.tanh(e.div(scores, softcap)), softcap)
+    if visible:
+        scores = e.where(visible, scores, 0)
     bias = bias and e.as_type(bias, scores.dtype)
     weights = e.softmax(e.add(scores, bias) if bias else scores, axes=[3])
     y = _grouped_matmul(e, e.as_type(weights, v.dtype), v)

@@ -17,6 +17,7 @@ def attention(
     k: Array,
     v: Array,
     bias: Array | None = None,
+    visible: Array | None = None,
     *,
     scale: float,
     softcap: float = 0.0,
@@ -28,6 +29,7 @@ def attention(
     q is [batch, heads, queries, size], and k and v are [batch, groups, keys, size]: adjacent heads
     share a group. `bias`, of any float type, broadcasts to [batch, heads, queries, keys]. A softcap
     of 0 is none. A row of `bias` that is all -inf gives NaN, or with `zero_masked_rows` zeros.
+    Where `visible`, which broadcasts too, is false, a score counts as 0 before the bias is added.
     """
     require_one_type(q, k, v)
     batch, heads, queries, size = q.shape
@@ -39,6 +41,8 @@ def attention(
     scores = scores.reshape(batch, heads, queries, keys) * scale
     if softcap:
         scores = jnp.tanh(scores / softcap) * softcap
+    if visible is not None:
+        scores = jnp.where(jnp.broadcast_to(visible, scores.shape), scores, 0)
     masked = None
     if bias is not None:
         if zero_masked_rows:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.graphs import work
 from tests.rewrites.spelled import assert_stays, only, run
-from tests.support import floats, ops
+from tests.support import assert_same, floats, ops, oracle
 
 KEEP = floats(2, 1, 3, 3) > 0
 KEEP[0, 0, 0], KEEP[1, 0, 1] = False, True  # a row that is masked whole, and one that is not at all
@@ -95,6 +95,33 @@ def test_attention_is_recognized(form):
     found = ops(attention(FORMS[form]))
     assert found.count("attention") == 1
     assert not {"matmul", "softmax", "mul", "div", "tanh", "is_nan"} & set(found)
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"scores": "Where(keep, scaled, least)"},
+        {"drop": "Not(keep)", "scores": "Where(drop, inf, scaled)"},
+        {"seen": "Where(keep, scaled, inf)", "scores": "Add(seen, mask)"},
+        {"seen": "Where(causal, scaled, least)", "scores": "Where(keep, seen, inf)"},
+        GUARD | {"seen": "Where(keep, scaled, inf)", "scores": "Where(causal, seen, inf)"},
+    ],
+)
+def test_a_score_that_is_overwritten_need_not_be_finite(masks, spoilt):
+    feed = {name: FEED[name].copy() for name in ("q", "k", "v")}
+    feed["k"][:, :, 2, 0] = spoilt  # as in a cache's unused rows
+    constants = CONSTANTS | {"keep": np.array([True, True, False]), "mask": FEED["mask"]}
+    program = run(ATTENTION | masks, feed, constants)
+    y = program.run(feed)
+    assert "attention" in ops(program) and np.isfinite(y["y"]).all()
+    assert_same(oracle(program.to_onnx(), feed), y)
+
+
+def test_scales_that_keep_the_product_in_range_stay_before_it():
+    feed = FEED | {name: FEED[name] * np.float32(1e20) for name in "qk"}
+    program = run(ATTENTION | FORMS["scaled operands"], feed, {"c": 1e-20})
+    assert only(program, "attention").attrs["scale"] == 1
 
 
 def test_a_guard_costs_nothing_where_the_mask_is_finite():

@@ -42,14 +42,13 @@ def kernel(monkeypatch):
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
 
 
-def attention(bias=None, dtype=np.float16, size=8, keys=6, value_size=None, **attrs):
-    """`bias` is an array, or a function of a builder."""
+def attention(bias=None, dtype=np.float16, size=8, keys=6, value_size=None, visible=None, **attrs):
     shapes = {"q": (2, 4, 4, size), "k": (2, 2, keys, size), "v": (2, 2, keys, value_size or size)}
     feed = {name: floats(*shapes[name], dtype=dtype, seed=ord(name)) for name in shapes}
     graph = Graph()
     b = Builder(graph)
     operands = [graph.add_input(TensorType.of(x), name) for name, x in feed.items()]
-    y = b.attention(*operands, bias(b) if callable(bias) else bias, **{"scale": 0.3, **attrs})
+    y = b.attention(*operands, bias, visible, **{"scale": 0.3, **attrs})
     graph.outputs = [b.cast(y, to=np.float32)]
     return graph, feed
 
@@ -83,6 +82,11 @@ def masks(keep, dropped):
 def test_masks_keep_their_meaning_in_half_precision(bias, zero_masked_rows, dtype, tolerance):
     case = attention(bias, dtype, zero_masked_rows=zero_masked_rows)
     assert rewrite(*case, gpu_attention.rule_for(Gpu()), tolerance) == ["attention_to_cudnn"]
+
+
+def test_a_mask_that_overwrites_scores_is_added():
+    case = attention(masks(FIRST_ROWS_EMPTY, LOWEST), visible=FIRST_ROWS_EMPTY)
+    assert rewrite(*case, gpu_attention.rule_for(Gpu()), 2**-9) == ["attention_to_cudnn"]
 
 
 @pytest.mark.parametrize(

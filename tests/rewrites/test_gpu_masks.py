@@ -15,7 +15,7 @@ from tests.support import assert_same, floats
 RULES = (cleanup.common_subexpression, gpu_masks.one_row_mask, gpu_masks.zero_attention_operands)
 
 
-def rewritten(repeat, is_shared=False):
+def rewritten(repeat, is_shared=False, selects=False):
     """Guarded attention whose first example is masked whole, and holds NaNs."""
     feed = {name: floats(2, 3, 4, 8, dtype=np.float16, seed=ord(name)) for name in "qkv"}
     for array in feed.values():
@@ -26,7 +26,7 @@ def rewritten(repeat, is_shared=False):
     q, k, v, keep = (graph.add_input(TensorType.of(x), name) for name, x in feed.items())
     bias = b.where(repeat(b, keep), np.float32(0), np.float32(-np.inf))
     empty = b.equal(b.reduce_max(bias, axes=[3], keepdims=True), -np.inf)
-    y = b.attention(q, k, v, b.where(empty, 0, bias), scale=0.5)
+    y = b.attention(q, k, v, b.where(empty, 0, bias), keep if selects else None, scale=0.5)
     graph.outputs = [b.where(empty, 0, y), *[y] * is_shared]
     expected = execute(graph, feed)
     run_pass(graph, RULES)
@@ -42,8 +42,9 @@ def each_query(*flags):
 @pytest.mark.parametrize(
     "repeat", [each_query(1, 1, 1, 1), lambda b, keep: b.broadcast(keep, shape=(2, 1, 4, 4))]
 )
-def test_a_padding_mask_leaves_nothing_to_do_after_the_attention(repeat):
-    attention = rewritten(repeat).outputs[0].producer
+@pytest.mark.parametrize("selects", [False, True])
+def test_a_padding_mask_leaves_nothing_to_do_after_the_attention(repeat, selects):
+    attention = rewritten(repeat, selects=selects).outputs[0].producer
     assert attention.op == "attention"
     assert attention.inputs[3].shape == (2, 1, 1, 4)
 
