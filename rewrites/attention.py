@@ -52,6 +52,7 @@ def recognize_attention(b: Builder, root: Node, probabilities: Value, v: Value) 
     masked = None
     if guard is not None and bias is not None and not _is_finite(bias):
         bias, masked = _without_masked_rows(b, bias, like=guard.inputs[0].producer)
+    b.symbols = tuple(id for n, _ in scores.masks if n.op == "where" for id in n.symbols.working)
     y = b.attention(
         reshaped(b, q, (batch, heads, *q.shape[-2:])),
         reshaped(b, k, (batch, heads // share, *k.shape[-2:])),

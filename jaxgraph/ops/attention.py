@@ -42,7 +42,8 @@ def attention(
     if softcap:
         scores = jnp.tanh(scores / softcap) * softcap
     if visible is not None:
-        scores = jnp.where(jnp.broadcast_to(visible, scores.shape), scores, 0)
+        # `jnp.where` would cast its 0, and that cast, equal in all layers, gets all their names.
+        scores = lax.select(jnp.broadcast_to(visible, scores.shape), scores, jnp.zeros_like(scores))
     masked = None
     if bias is not None:
         if zero_masked_rows:

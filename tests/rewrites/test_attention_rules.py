@@ -127,6 +127,7 @@ def test_scales_that_keep_the_product_in_range_stay_before_it():
 def test_a_guard_costs_nothing_where_the_mask_is_finite():
     program = attention(GUARD | {"scores": "Where(keep, scaled, least)"})
     assert ops(program) == ["where", "attention"]
+    assert "scores" in only(program, "attention").symbols  # which does the select
 
 
 @pytest.mark.parametrize(
