@@ -24,6 +24,8 @@ def batch_norm_into_conv(
         return None
     if len(conv.output.uses) > 1:
         return Declined("the convolution's result has another user")
+    if x.dtype == np.float16:
+        return Declined("float16 may not hold the scaled kernel")
     constants = [value.constant for value in (scale, shift, mean, variance, kernel, *bias)]
     if None in constants:
         return Declined("a weight or statistic is computed at run time")

@@ -67,13 +67,19 @@ def group_norm_affine(b: Builder, root: Node, norm: Node, operand: Value) -> Out
         return Declined("the normalized value has another user")
     if not _lies_along(operand, x, axis, (x.shape[axis],)):
         return Declined("the constant is not one number for each channel")
-    if any(vector.constant is None or vector.dtype != x.dtype for vector in affine):
-        return Declined("the norm's own scale or bias is computed at run time, or has another type")
+    if any(vector.constant is None for vector in affine):
+        return Declined("the norm's own scale or bias is computed at run time")
     vector, like = reshaped(b, operand, [x.shape[axis]]), operand.producer
+    # In half precision, a product or a sum of the vectors could overflow where no result does.
+    wide = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+    vector, *affine = (
+        each if each.dtype == wide else b.cast(each, to=wide, like=like)
+        for each in (vector, *affine)
+    )
     if root.op == "mul":
         affine = [b.mul(each, vector, like=like) for each in affine] or [vector]
     else:
-        scale = affine[0] if affine else b.literal(np.ones(vector.shape), x.dtype)
+        scale = affine[0] if affine else b.literal(np.ones(vector.shape), wide)
         affine = [scale, b.add(affine[1], vector, like=like) if affine[1:] else vector]
     return b.group_norm(x, *affine, **norm.attrs)
 

@@ -50,6 +50,8 @@ def recognize_layer_norm(
     bias: Value | None = None,
 ) -> Outcome:
     """(x - mean) / sqrt(variance + epsilon), or the same multiplied out -> layer_norm(x)."""
+    if not x.type.size:
+        return Declined("the input is empty")
     if not x.type.is_float:
         return Declined("integer division truncates")
     if mean.attrs != variance.attrs or not mean.attrs["keepdims"]:

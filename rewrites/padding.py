@@ -9,13 +9,14 @@ from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.reduction import lowest
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.spelling import made_by
 
 
 @rule(Op(("conv", "max_pool", "average_pool", "sum_pool")), exact=False)
 def pad_into_window(b: Builder, root: Node) -> Outcome:
     """conv(pad(x)) -> conv(x) with wider pads, and so for a pool, if their fills agree."""
-    pad = root.inputs[0].producer
-    if pad is None or pad.op != "pad" or not pad.inputs[0].type.size:
+    pad = made_by(root.inputs[0], "pad")
+    if pad is None or not pad.inputs[0].type.size:
         return None
     x, added = pad.inputs[0], list(pad.attrs["pads"])
     channel, batch = added.pop(-1 if root.attrs["channels_last"] else 1), added.pop(0)
@@ -26,6 +27,8 @@ def pad_into_window(b: Builder, root: Node) -> Outcome:
     attrs = {**root.attrs, "pads": np.add(root.attrs["pads"], added)}
     if root.op != "conv" and (attrs["pads"].max(1) >= attrs["window"]).any():
         return Declined("a window would hold nothing but padding")
+    if root.op == "max_pool" and set(attrs["dilations"]) != {1}:
+        return Declined("a window with gaps could hold nothing but padding")
     if root.op == "average_pool":
         if root.attrs["counted_pads"] != root.attrs["pads"]:
             return Declined("the pool does not count its own padding")
@@ -42,7 +45,5 @@ def _has_same_effect(windowed: Node, x: Value, fill: np.ndarray | None) -> bool:
         return False
     if windowed.op != "max_pool":
         return bool(fill == 0)
-    # A zero never wins against a relu's result, and a window without gaps always holds one.
-    is_rectified = x.producer is not None and x.producer.op == "relu"
-    is_dense = set(windowed.attrs["dilations"]) == {1}
-    return bool(fill == lowest(x.dtype) or (fill == 0 and is_rectified and is_dense))
+    # A zero never wins against a relu's result.
+    return bool(fill == lowest(x.dtype) or (fill == 0 and made_by(x, "relu") is not None))

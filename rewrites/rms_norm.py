@@ -14,6 +14,8 @@ _PADDED = Op("add", Op("reduce_mean", square("x"), name="mean"), Const("epsilon"
 @rule(*over_root("x", _PADDED), exact=False)
 def recognize_rms_norm(b: Builder, root: Node, x: Value, mean: Node, epsilon: Value) -> Outcome:
     """x / sqrt(mean(x * x) + epsilon) -> rms_norm(x)."""
+    if not x.type.size:
+        return Declined("the input is empty")
     if not x.type.is_float:
         return Declined("integer division truncates")
     if not mean.attrs["keepdims"]:

@@ -31,4 +31,7 @@ def recognize_log_softmax(b: Builder, x: Value, peak: Node, total: Node) -> Outc
 def _mismatch(peak: Node, total: Node) -> Declined | None:
     if peak.attrs != total.attrs or not peak.attrs["keepdims"]:
         return Declined("the maximum and the sum do not both keep the same axes")
+    axes, rank = peak.attrs["axes"], peak.output.rank
+    if len(axes) > 1 and min(axes) < rank - len(axes):
+        return Declined("ONNX has no softmax over several inner axes to export it as")
     return None
