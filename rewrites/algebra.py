@@ -8,6 +8,7 @@ import numpy as np
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import is_float, is_integer
 from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.bounds import Uncrowded
 from jaxgraph.rewrites.pattern import Const, Op, Scalar
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
@@ -42,7 +43,7 @@ def idempotent_op(b: Builder, root: Node) -> Outcome:
     return root.inputs[0]
 
 
-@rule(Op(("add", "sub"), "x", Op("neg", "y")))
+@rule(Uncrowded(("add", "sub"), "x", Op("neg", "y")))
 def absorb_negation(b: Builder, root: Node, x: Value, y: Value) -> Outcome:
     """x + -y -> x - y, and x - -y -> x + y."""
     return b.sub(x, y) if root.op == "add" else b.add(x, y)
@@ -88,7 +89,7 @@ def constant_condition(
     return taken if taken.type == root.output.type else b.broadcast(taken, shape=root.output.shape)
 
 
-@rule(Op("where", Op("not", "condition"), "if_true", "if_false"))
+@rule(Uncrowded("where", Op("not", "condition"), "if_true", "if_false"))
 def negated_condition(b: Builder, condition: Value, if_true: Value, if_false: Value) -> Outcome:
     """where(not(c), x, y) -> where(c, y, x)."""
     return b.where(condition, if_false, if_true) if condition.dtype == np.bool_ else None
@@ -106,7 +107,7 @@ def absorb_broadcast(b: Builder, root: Node) -> Outcome:
     return None
 
 
-@rule(Op("cast", Op("cast", "x", name="inner")))
+@rule(Uncrowded("cast", Op("cast", "x", name="inner")))
 def merge_casts(b: Builder, root: Node, inner: Node, x: Value) -> Outcome:
     """cast(cast(x)) -> cast(x), or x, where the inner cast loses nothing."""
     between, final = inner.output.dtype, root.output.dtype

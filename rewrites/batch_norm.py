@@ -10,11 +10,15 @@ from jaxgraph.ir.constants import Constant, Literal, Recipe
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import result_types
+from jaxgraph.rewrites.bounds import Uncrowded
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 
-@rule(Op("batch_norm", Op("conv", name="conv"), "scale", "shift", "mean", "variance"), exact=False)
+@rule(
+    Uncrowded("batch_norm", Op("conv", name="conv"), "scale", "shift", "mean", "variance"),
+    exact=False,
+)
 def batch_norm_into_conv(
     b: Builder, root: Node, conv: Node, scale: Value, shift: Value, mean: Value, variance: Value
 ) -> Outcome:

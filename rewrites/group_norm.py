@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.bounds import Uncrowded
 from jaxgraph.rewrites.pattern import Const, Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.spelling import made_by, reshaped
@@ -58,7 +59,7 @@ def group_norm_from_layer_norm(b: Builder, root: Node, norm: Node) -> Outcome:
     return b.group_norm(x, *affine, groups=groups, epsilon=epsilon, channels_last=is_last)
 
 
-@rule(Op(("mul", "add"), Op("group_norm", name="norm"), Const("operand")), exact=False)
+@rule(Uncrowded(("mul", "add"), Op("group_norm", name="norm"), Const("operand")), exact=False)
 def group_norm_affine(b: Builder, root: Node, norm: Node, operand: Value) -> Outcome:
     """Take a scale or a bias for each channel into a group_norm."""
     x, *affine = norm.inputs

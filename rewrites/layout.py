@@ -8,7 +8,6 @@ so no symbols spread.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import Permutation, TensorType, compose, invert
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS
+from jaxgraph.rewrites.bounds import is_crowded, newest_users
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.shapes import keeps_order, rearranged
@@ -28,8 +28,6 @@ _ALONG_AXES = [
     *("concat", "flip", "pad", "repeat", "resample", "slice", "split"),
     *("cumulative_prod", "cumulative_sum", "group_norm"),
 ]
-# A twin that we made is among a value's newest uses. To search them all would be quadratic.
-_USES_SEARCHED = 32
 
 
 @functools.cache
@@ -115,7 +113,7 @@ def _renumbered(name: str, value: Any, perm: Permutation) -> Any:
 
 def _is_to_first(value: Value) -> bool:
     node = value.producer
-    if node is None or node.op != "transpose" or value.rank < 3:
+    if node is None or node.op != "transpose" or value.rank < 3 or is_crowded(node):
         return False
     return node.attrs["perm"] == _to_first(value.rank)
 
@@ -132,8 +130,7 @@ def _twin(value: Value, rank: int) -> Value | None:
         return value.producer.inputs[0]
     # At rank 3 the two transposes are one, so an op would turn back and forth for ever.
     perm = _to_last(rank)
-    newest = itertools.islice(reversed(value.uses), _USES_SEARCHED)
-    users = (user for user, _ in newest if user.op == "transpose" and rank > 3)
+    users = (user for user in newest_users(value) if user.op == "transpose" and rank > 3)
     return next((user.output for user in users if user.attrs["perm"] == perm), None)
 
 

@@ -12,8 +12,8 @@ from jaxgraph.rewrites.rules import Declined, Outcome, rule
 def identity_op(b: Builder, root: Node, x: Value) -> Outcome:
     """Remove a reshape, slice, cast or the like that changes nothing."""
     perm = root.attrs.get("perm", ())
-    is_identity = [value.type for value in root.outputs] == [x.type] and list(perm) == sorted(perm)
-    return x if is_identity else None
+    keeps_type = len(root.outputs) == 1 and root.output.type == x.type
+    return x if keeps_type and list(perm) == sorted(perm) else None
 
 
 @rule(Op(("add", "sub"), "x", Scalar(0)), Op(("mul", "div", "pow"), "x", Scalar(1)))

@@ -7,6 +7,7 @@ import numpy as np
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.reduction import lowest
+from jaxgraph.rewrites.bounds import is_crowded
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.spelling import made_by
@@ -16,7 +17,7 @@ from jaxgraph.rewrites.spelling import made_by
 def pad_into_window(b: Builder, root: Node) -> Outcome:
     """conv(pad(x)) -> conv(x) with wider pads, and so for a pool, if their fills agree."""
     pad = made_by(root.inputs[0], "pad")
-    if pad is None or not pad.inputs[0].type.size:
+    if pad is None or is_crowded(root) or not pad.inputs[0].type.size:
         return None
     x, added = pad.inputs[0], list(pad.attrs["pads"])
     channel, batch = added.pop(-1 if root.attrs["channels_last"] else 1), added.pop(0)

@@ -22,6 +22,7 @@ from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.folding import evaluate
+from jaxgraph.rewrites.bounds import newest_users
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, Rule, rule
 
@@ -143,7 +144,7 @@ def _under_cast(value: Value) -> Value | None:
 
 def _twin(value: Value) -> Value | None:
     """The value in half precision, if the graph has it already."""
-    casts = (user.output for user, _ in value.uses if user.op == "to_half")
+    casts = (user.output for user in newest_users(value) if user.op == "to_half")
     return _under_cast(value) or (None if value.constant else next(casts, None))
 
 

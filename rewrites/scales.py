@@ -7,6 +7,7 @@ import numpy as np
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.bounds import Uncrowded
 from jaxgraph.rewrites.dots import tied_weight
 from jaxgraph.rewrites.pattern import AnyOf, Const, Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
@@ -18,7 +19,7 @@ _PRODUCT = AnyOf(_DOT, Op("conv", name="product"), Op("add", _DOT, Const("addend
 _SCALED = Op(("mul", "div"), "x", Const("factor"), name="scaling")
 
 
-@rule(Op(("mul", "div"), _PRODUCT, Const("factor")), exact=False)
+@rule(Uncrowded(("mul", "div"), _PRODUCT, Const("factor")), exact=False)
 def scale_after_product(
     b: Builder,
     root: Node,
@@ -45,7 +46,11 @@ def scale_after_product(
     return y if addend is None else b.add(y, b.emit(root.op, addend, factor), like=add)
 
 
-@rule(Op(("matmul", "conv"), _SCALED, Const()), Op("conv", _SCALED, Const(), "bias"), exact=False)
+@rule(
+    Uncrowded(("matmul", "conv"), _SCALED, Const()),
+    Uncrowded("conv", _SCALED, Const(), "bias"),
+    exact=False,
+)
 def scale_before_product(
     b: Builder, root: Node, scaling: Node, x: Value, factor: Value, memo: _Memo
 ) -> Outcome:
@@ -61,7 +66,7 @@ def scale_before_product(
     return b.emit(root.op, x, weight, *bias, **root.attrs)
 
 
-@rule(Op(("add", "sub"), Op("conv", name="conv"), Const("term")), exact=False)
+@rule(Uncrowded(("add", "sub"), Op("conv", name="conv"), Const("term")), exact=False)
 def add_into_conv_bias(b: Builder, root: Node, conv: Node, term: Value) -> Outcome:
     """conv(x, w, c) + t -> conv(x, w, c + t), with one t a channel."""
     x, kernel, *bias = conv.inputs

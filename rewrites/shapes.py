@@ -11,6 +11,7 @@ from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import compose
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import result_types
+from jaxgraph.rewrites.bounds import is_crowded
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Outcome, rule
 
@@ -30,20 +31,24 @@ def rearranged(b: Builder, op: str, x: Value, **attrs: Any) -> Value:
 
 
 def run_ending_at(last: Node) -> list[Node]:
-    """The nodes of one op that feed each other, first to last. Empty if the run goes on.
+    """The nodes of one op that feed each other, first to last.
 
-    Merged a pair at a time, a run of n nodes would hand its symbols on n times.
+    Empty if it goes on, or is one node. Merged a pair at a time, a run of n nodes would hand its
+    symbols on n times.
     """
     uses = last.output.uses
     if len(uses) == 1 and (user := next(iter(uses))[0]).op == last.op and user.is_used:
         return []
     run = [last]
     while (node := run[-1].inputs[0].producer) is not None and node.op == last.op:
+        is_shared = len(node.output.uses) > 1
         # One with other users gives its symbols only if the pattern matched it.
-        if len(node.output.uses) > 1:
-            return (run if len(run) > 1 else [last, node])[::-1]
+        if is_crowded(node) or (is_shared and len(run) > 1):
+            break
         run.append(node)
-    return run[::-1]
+        if is_shared:
+            break
+    return run[::-1] if len(run) > 1 else []
 
 
 @rule(Op("reshape", Op("reshape")))

@@ -7,9 +7,13 @@ import itertools
 
 from jaxgraph.ir.graph import Node
 from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.bounds import Uncrowded
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.shapes import run_ending_at
+from jaxgraph.rewrites.spelling import made_by
+
+_MOST_PARTS = 64
 
 
 def _bounds(indices: range) -> tuple[int, int, int]:
@@ -30,7 +34,7 @@ def merge_slices(b: Builder, root: Node) -> Outcome:
     return b.slice(x, ranges=list(map(_bounds, kept)))
 
 
-@rule(Op("slice", Op("concat", name="concat")))
+@rule(Uncrowded("slice", Op("concat", name="concat")))
 def slice_of_concat(b: Builder, root: Node, concat: Node, memo: dict[Node, list[int]]) -> Outcome:
     """A slice that lies within one part of a concatenation is a slice of that part."""
     axis, ranges = concat.attrs["axis"], list(root.attrs["ranges"])
@@ -48,6 +52,9 @@ def slice_of_concat(b: Builder, root: Node, concat: Node, memo: dict[Node, list[
         for other in concat.producers:
             if other is not part.producer:
                 b.discard(other)
+    elif len(concat.inputs) > _MOST_PARTS or made_by(part, "concat", "slice"):
+        # Each of its slices would go through all of its parts, or down a whole chain of them.
+        return Declined("the concatenation is computed anyway, and is wide or nested")
     ranges[axis] = start - offsets[index], stop - offsets[index], step
     return part if part.type == root.output.type else b.slice(part, ranges=ranges)
 
@@ -55,8 +62,7 @@ def slice_of_concat(b: Builder, root: Node, concat: Node, memo: dict[Node, list[
 @rule(Op("concat"))
 def concat_of_split(b: Builder, root: Node) -> Outcome:
     """concat(*split(x)) -> x."""
-    split = root.inputs[0].producer
-    if split is None or split.op != "split":
+    if (split := made_by(root.inputs[0], "split")) is None:
         return None
     if len(root.inputs) != len(split.outputs) or tuple(root.inputs) != split.outputs:
         return Declined("these are not all of the split's parts, in order")

@@ -131,7 +131,7 @@ def _delete_unused(nodes: Iterable[Node], spare: set[Node] | None = None) -> lis
     deleted, stack = [], list(nodes)
     while stack:
         node = stack.pop()
-        if not node.is_used and node.is_live and not (spare and node in spare):
+        if node in node.graph._nodes and not node.is_used and not (spare and node in spare):
             node.graph._detach(node)
             deleted.append(node)
             stack.extend(node.producers)
