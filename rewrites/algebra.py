@@ -11,6 +11,7 @@ from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.bounds import Uncrowded
 from jaxgraph.rewrites.pattern import Const, Op, Scalar
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.spelling import made_by
 
 _INVOLUTIONS = ("neg", "not", "flip")
 _IDEMPOTENT = ("abs", "ceil", "floor", "relu", "round", "sign")
@@ -99,9 +100,9 @@ def negated_condition(b: Builder, condition: Value, if_true: Value, if_false: Va
 def absorb_broadcast(b: Builder, root: Node) -> Outcome:
     """op(broadcast(x), y) -> op(x, y), where the op broadcasts to the same shape by itself."""
     for position, value in enumerate(root.inputs):
-        if value.producer is not None and value.producer.op == "broadcast":
+        if (broadcast := made_by(value, "broadcast")) is not None:
             operands = list(root.inputs)
-            operands[position] = value.producer.inputs[0]
+            operands[position] = broadcast.inputs[0]
             if np.broadcast_shapes(*(each.shape for each in operands)) == root.output.shape:
                 return b.emit(root.op, *operands, **root.attrs)
     return None

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from jaxgraph.ir.constants import Constant, Literal, Recipe
+from jaxgraph.ir.constants import Constant, Literal
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
-from jaxgraph.ops.registry import result_types
 from jaxgraph.rewrites.bounds import Uncrowded
 from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.recipes import recipe
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 
@@ -41,18 +39,13 @@ def batch_norm_into_conv(
 
 
 def _folded(*constants: Constant, epsilon: Constant) -> tuple[Constant, Constant]:
-    """The kernel and the bias. As nodes, these steps would each cost a rewrite to fold."""
+    """The kernel and the bias."""
     scale, shift, mean, variance, kernel, *bias = constants
-    gain = _recipe("div", scale, _recipe("sqrt", _recipe("add", variance, epsilon)))
-    offset = _recipe("sub", *bias, mean) if bias else _recipe("neg", mean)
-    per_filter = _recipe("reshape", gain, shape=(*gain.type.shape, *(1,) * (kernel.type.rank - 1)))
-    return _recipe("mul", kernel, per_filter), _recipe("add", _recipe("mul", offset, gain), shift)
+    gain = recipe("div", scale, recipe("sqrt", recipe("add", variance, epsilon)))
+    offset = recipe("sub", *bias, mean) if bias else recipe("neg", mean)
+    per_filter = recipe("reshape", gain, shape=(*gain.type.shape, *(1,) * (kernel.type.rank - 1)))
+    return recipe("mul", kernel, per_filter), recipe("add", recipe("mul", offset, gain), shift)
 
 
 def _cast(constant: Constant, dtype: np.dtype) -> Constant:
-    return constant if constant.type.dtype == dtype else _recipe("cast", constant, to=dtype)
-
-
-def _recipe(op: str, *operands: Constant, **attrs: Any) -> Constant:
-    (type,) = result_types(op, attrs, [operand.type for operand in operands])
-    return Recipe(op, attrs, operands, type)
+    return constant if constant.type.dtype == dtype else recipe("cast", constant, to=dtype)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxgraph.ir.constants import Literal, weight_name
 from jaxgraph.ir.graph import Node
 from jaxgraph.ops.builder import Builder
-from jaxgraph.ops.folding import evaluate, recipes_for
+from jaxgraph.ops.folding import recipes_for
 from jaxgraph.ops.registry import OPS
 from jaxgraph.rewrites.pattern import AnyNode, Op
+from jaxgraph.rewrites.recipes import settled
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 # A folded constant has at most this many elements, or as many as its operands have together.
@@ -73,7 +73,4 @@ def _folded(b: Builder, root: Node) -> Outcome:
     size = sum(value.type.size for value in root.outputs)
     if size > max(FOLDING_CAP, sum(operand.type.size for operand in operands)):
         return Declined(f"the constant would grow to {size:,} elements")
-    recipes = recipes_for(root, operands)
-    if any(map(weight_name, operands)):
-        return [b.constant(recipe) for recipe in recipes]
-    return [b.constant(Literal(evaluate(recipe))) for recipe in recipes]
+    return [b.constant(settled(recipe)) for recipe in recipes_for(root, operands)]

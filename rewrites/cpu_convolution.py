@@ -9,13 +9,11 @@ import math
 
 import numpy as np
 
-from jaxgraph.ir.constants import Recipe
 from jaxgraph.ir.graph import Node
-from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.recipes import rearranged, recipe
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
-from jaxgraph.rewrites.shapes import rearranged
 
 # Measured on ResNet-50's layers.
 _FEWEST_CHANNELS = 32
@@ -75,8 +73,7 @@ def winograd(b: Builder, root: Node) -> Outcome:
     if tile is None:
         return Declined("it has too few channels or positions to pay for the transforms")
     # The kernel grows, so `fold_constants` would leave its transform to every run.
-    type = TensorType(x.dtype, ((tile + 2) ** 2, *kernel.shape[2:]))
-    transformed = b.constant(Recipe("winograd_kernel", {"tile": tile}, [kernel.constant], type))
+    transformed = b.constant(recipe("winograd_kernel", kernel.constant, tile=tile))
     return b.winograd_conv(x, transformed, *bias, tile=tile, pads=attrs["pads"])
 
 

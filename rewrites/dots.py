@@ -1,4 +1,4 @@
-"""Matrix products: several over one input as one, and transposed operands read in place."""
+"""Several matrix products over one input, as one."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxgraph.ir.constants import Constant, Recipe
-from jaxgraph.ir.graph import Graph, Node, Value
+from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Const, Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
@@ -100,42 +100,3 @@ def _bias_add(dot: Node) -> tuple[Node, Value] | None:
 
 def _symbols(nodes: Sequence[Node]) -> tuple[str, ...]:
     return tuple(id for node in nodes for id in node.symbols.working)
-
-
-@rule(Op("matmul"), exact=False)
-def transpose_into_dot(b: Builder, root: Node, memo: dict[Graph, set[Constant]]) -> Outcome:
-    """x @ transpose(y) -> einsum(x, y), where y is a run-time value or a weight kept anyway."""
-    left, right = (_before_transpose(b, value, memo) for value in root.inputs)
-    if left is None and right is None:
-        return None
-    x, y = root.inputs
-    if min(x.rank, y.rank) < 2:
-        return Declined("the other operand is a vector")
-    equation = f"...{'km' if left else 'mk'},...{'nk' if right else 'kn'}->...mn"
-    return b.einsum(left or x, right or y, equation=equation, **root.attrs)
-
-
-def _before_transpose(b: Builder, value: Value, memo: dict[Graph, set[Constant]]) -> Value | None:
-    if (original := tied_weight(value, memo)) is not None:
-        return b.constant(original)
-    node = value.producer
-    if node is None or node.op != "transpose" or not _swaps_last_axes(node.attrs["perm"]):
-        return None
-    return node.inputs[0]
-
-
-def tied_weight(value: Value, memo: dict[Graph, set[Constant]]) -> Constant | None:
-    """The weight that `value` is the transpose of, if its graph reads that one too."""
-    recipe = value.constant
-    if not isinstance(recipe, Recipe) or recipe.op != "transpose":
-        return None
-    if value.graph not in memo:
-        memo[value.graph] = {node.attrs["value"] for node in value.graph if node.op == "weight"}
-    (original,) = recipe.operands
-    is_tied = _swaps_last_axes(recipe.attrs["perm"]) and original in memo[value.graph]
-    return original if is_tied else None
-
-
-def _swaps_last_axes(perm: Sequence[int]) -> bool:
-    rank = len(perm)
-    return tuple(perm) == (*range(rank - 2), rank - 1, rank - 2)

@@ -11,15 +11,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jaxgraph.ir.constants import Literal, Recipe
 from jaxgraph.ir.graph import Node, Value
-from jaxgraph.ir.types import Permutation, TensorType, compose, invert
+from jaxgraph.ir.types import Permutation, compose, invert
 from jaxgraph.ops.builder import Builder
-from jaxgraph.ops.registry import OPS
+from jaxgraph.ops.registry import OPS, as_tuple
 from jaxgraph.rewrites.bounds import is_crowded, newest_users
 from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.recipes import rearranged, recipe, settled
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
-from jaxgraph.rewrites.shapes import keeps_order, rearranged
+from jaxgraph.rewrites.shapes import keeps_order
 
 _ELEMENTWISE = [name for name, definition in OPS.items() if definition.elementwise]
 _REDUCTIONS = [name for name in OPS if name.startswith("reduce_")]
@@ -97,8 +97,7 @@ def sink_transpose_along_axes(b: Builder, root: Node) -> Outcome:
     if not attrs.get("keepdims", True):
         kept = [axis for axis in perm if axis not in attrs["axes"]]
         perm = tuple(sorted(kept).index(axis) for axis in kept)
-    results = results if isinstance(results, tuple) else [results]
-    return [b.transpose(y, perm=perm, like=lead.producer) for y in results]
+    return [b.transpose(y, perm=perm, like=lead.producer) for y in as_tuple(results)]
 
 
 def _renumbered(name: str, value: Any, perm: Permutation) -> Any:
@@ -150,8 +149,5 @@ def _turned(b: Builder, value: Value, rank: int, user: Node) -> Value:
     if value.constant is None:
         return b.reshape(value, shape=compose(shape, perm), like=user)
     # Folded here: left as a node, a transpose that is its own inverse would sink for ever.
-    if value.literal is not None:
-        return b.constant(Literal(value.literal.reshape(shape).transpose(perm)))
-    padded = Recipe("reshape", {"shape": shape}, [value.constant], TensorType(value.dtype, shape))
-    turned = TensorType(value.dtype, compose(shape, perm))
-    return b.constant(Recipe("transpose", {"perm": perm}, [padded], turned))
+    padded = recipe("reshape", value.constant, shape=shape)
+    return b.constant(settled(recipe("transpose", padded, perm=perm)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ops.builder import Builder
-from jaxgraph.ops.registry import OPS
+from jaxgraph.ops.registry import is_random
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Outcome, rule
 
@@ -68,9 +68,9 @@ def _invariants(nodes: list[Node], fixed: set[Value], surely_runs: bool) -> dict
 
 
 def _can_move(node: Node, surely_runs: bool) -> bool:
-    nodes = [node, *(inner for body in node.bodies for inner in body.walk())]
-    if node.op in _EXPANDING or any(n.op in OPS and OPS[n.op].random for n in nodes):
+    if node.op in _EXPANDING or is_random(node):
         return False
+    nodes = [node, *(inner for body in node.bodies for inner in body.walk())]
     return surely_runs or not any(map(_is_partial, nodes))
 
 

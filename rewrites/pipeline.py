@@ -37,6 +37,7 @@ from jaxgraph.rewrites import (
     skip_layer_norm,
     slices,
     softmax,
+    transposed_dots,
 )
 from jaxgraph.rewrites.driver import run_pass
 from jaxgraph.rewrites.rules import Rule
@@ -117,7 +118,7 @@ INTEGER_KERNELS: Pass = (
 _GPU_INTEGER_KERNELS: Pass = (quantized.integer_conv,)
 
 # Every target wants these, but an exported graph is better without them.
-_FOR_ANY_TARGET: Pass = (cleanup.fold_dequantize, dots.transpose_into_dot)
+_FOR_ANY_TARGET: Pass = (cleanup.fold_dequantize, transposed_dots.transpose_into_dot)
 
 _LAYOUT: Pass = (layout.channels_last, layout.sink_transpose, layout.sink_transpose_along_axes)
 

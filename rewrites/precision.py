@@ -17,14 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.ir.constants import Literal, Recipe
 from jaxgraph.ir.graph import Node, Value
-from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
-from jaxgraph.ops.folding import evaluate
+from jaxgraph.ops.registry import as_tuple
 from jaxgraph.rewrites.bounds import newest_users
 from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.recipes import recipe, settled
 from jaxgraph.rewrites.rules import Declined, Outcome, Rule, rule
+from jaxgraph.rewrites.spelling import made_by
 
 HALF_TYPES = {"bfloat16": np.dtype(jnp.bfloat16), "float16": np.dtype(np.float16)}
 
@@ -120,26 +120,20 @@ def add_in_half(b: Builder, root: Node, x: Value, addend: Value, policy: Policy)
     """Add a dot's bias, or a residual that exists in half precision too, in that precision."""
     # Any other constant may be a mask, which would overflow.
     is_vector = addend.constant is not None and addend.shape[-1:] == (addend.type.size,)
-    if not _twin(addend) and not (is_vector and _is_linear(x)):
+    if not _twin(addend) and not (is_vector and made_by(x, "matmul", "conv")):
         return None
     return _KEPT if policy.keeps(root) else _in_half(b, root, policy.dtype)
-
-
-def _is_linear(value: Value) -> bool:
-    node = value.producer
-    return node is not None and node.op in ("matmul", "conv")
 
 
 def _in_half(b: Builder, node: Node, dtype: np.dtype) -> list[Value]:
     operands = [_half(b, x, dtype, node) if x.type.is_float else x for x in node.inputs]
     results = b.emit(node.op, *operands, like=node, **node.attrs)
-    results = results if isinstance(results, tuple) else [results]
-    return [b.from_half(result, like=node) for result in results]
+    return [b.from_half(result, like=node) for result in as_tuple(results)]
 
 
 def _under_cast(value: Value) -> Value | None:
-    node = value.producer
-    return node.inputs[0] if node is not None and node.op == "from_half" else None
+    cast = made_by(value, "from_half")
+    return None if cast is None else cast.inputs[0]
 
 
 def _twin(value: Value) -> Value | None:
@@ -159,8 +153,7 @@ def _half(b: Builder, value: Value, dtype: np.dtype, user: Node) -> Value:
         return half
     if value.constant is None:
         return b.to_half(value, to=dtype, like=user)
-    recipe = Recipe("to_half", {"to": dtype}, [value.constant], TensorType(dtype, value.shape))
-    return b.constant(recipe if value.literal is None else Literal(evaluate(recipe)))
+    return b.constant(settled(recipe("to_half", value.constant, to=dtype)))
 
 
 RULES = (half_precision, select_in_half, add_in_half)

@@ -8,10 +8,10 @@ from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.bounds import Uncrowded
-from jaxgraph.rewrites.dots import tied_weight
 from jaxgraph.rewrites.pattern import AnyOf, Const, Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.spelling import is_moderate
+from jaxgraph.rewrites.transposed_dots import tied_weight
 
 _Memo = dict[Graph, set[Constant]]
 _DOT = Op("matmul", "x", Const(), name="product")

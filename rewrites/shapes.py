@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
-from jaxgraph.ir.constants import Recipe, weight_name
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import compose
 from jaxgraph.ops.builder import Builder
-from jaxgraph.ops.registry import result_types
 from jaxgraph.rewrites.bounds import is_crowded
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Outcome, rule
@@ -20,14 +17,6 @@ def keeps_order(shape: Sequence[int], perm: Sequence[int]) -> bool:
     """Whether the transpose moves only axes of extent one, and so no element."""
     moved = [axis for axis in perm if shape[axis] != 1]
     return moved == sorted(moved)
-
-
-def rearranged(b: Builder, op: str, x: Value, **attrs: Any) -> Value:
-    """A reshape or transpose. That of a weight is a recipe at once, which saves a rewrite."""
-    if x.constant is None or not weight_name(x.constant):
-        return b.emit(op, x, **attrs)
-    (type,) = result_types(op, attrs, [x.type])
-    return b.constant(Recipe(op, attrs, [x.constant], type))
 
 
 def run_ending_at(last: Node) -> list[Node]:

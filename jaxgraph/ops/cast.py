@@ -33,9 +33,8 @@ def cast(xp: Namespace, x: Array, *, to: np.dtype) -> Array:
         x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
     if _is_small(to) and is_integer(to):
         limits = jnp.iinfo(to)
-        if is_float(
-            x.dtype
-        ):  # ONNX leaves a float out of range undefined; its reference makes it 0
+        # ONNX leaves a float out of range undefined; its reference makes it 0.
+        if is_float(x.dtype):
             x = xp.where((x > limits.min - 1) & (x < limits.max + 1), x, xp.zeros_like(x))
         x = x.astype(np.int32)
     return x.astype(to)

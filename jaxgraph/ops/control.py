@@ -17,6 +17,12 @@ Bodies = Sequence[Callable[..., tuple[Array, ...]]]
 
 
 @op()
+def call(*operands: Array, captures: int, bodies: Bodies) -> tuple[Array, ...]:
+    """A subgraph that runs once, in the middle of the op that owns it."""
+    return bodies[0](*operands)
+
+
+@op()
 def if_(condition: Array, *captured: Array, captures: int, bodies: Bodies) -> tuple[Array, ...]:
     return tuple(lax.cond(condition, *bodies, *captured))
 

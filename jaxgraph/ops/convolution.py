@@ -94,3 +94,21 @@ def streamed_conv(
         y = lax.optimization_barrier(filters @ lax.optimization_barrier(rows.T)).T
     y = y.reshape(*patches.shape[:-1], -1)
     return y if bias is None else y + bias
+
+
+@op()
+def image_patches(
+    x: Array, fill: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints
+) -> Array:
+    """What each window sees of channels-last `x`: (batch, *positions, *window, channels)."""
+    count = len(window)
+    x = lax.pad(x, fill, [(0, 0, 0), *((*pad, 0) for pad in pads), (0, 0, 0)])
+    for axis in reversed(range(count)):  # each becomes (position, tap)
+        extent, stride, dilation = window[axis], strides[axis], dilations[axis]
+        if extent == 1:
+            x = jnp.expand_dims(lax.slice_in_dim(x, 0, None, stride, axis + 1), axis + 2)
+        else:
+            positions = (x.shape[axis + 1] - (extent - 1) * dilation - 1) // stride + 1
+            starts, taps = (jnp.arange(size, dtype=np.int32) for size in (positions, extent))
+            x = jnp.take(x, starts[:, None] * stride + taps * dilation, axis + 1, mode="clip")
+    return x.transpose(0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), 2 * count + 1)

@@ -1,46 +1,18 @@
 """Exact products of 8-bit tensors less their zero points, as int8 x int8 -> int32 dots.
 
-`centered_matmul` and `centered_conv` build them from several ops, so that all that depends on the
-weights alone is folded before the run.
+They are built from several ops, so that all that depends on the weights alone is folded before the
+run.
 """
 
 from __future__ import annotations
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.builder import Builder
-from jaxgraph.ops.convolution import Ints, Pads
-from jaxgraph.ops.registry import Array, op
-
-
-@op()
-def integer_matmul(a: Array, b: Array) -> Array:
-    if not a.dtype == b.dtype == np.int8:
-        raise TypeError("the operands must be 8-bit integers")
-    return jnp.matmul(a, b, preferred_element_type=np.int32)
-
-
-@op()
-def image_patches(
-    x: Array, fill: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints
-) -> Array:
-    """What each window sees of channels-last `x`: (batch, *positions, *window, channels)."""
-    count = len(window)
-    x = lax.pad(x, fill, [(0, 0, 0), *((*pad, 0) for pad in pads), (0, 0, 0)])
-    for axis in reversed(range(count)):  # each becomes (position, tap)
-        extent, stride, dilation = window[axis], strides[axis], dilations[axis]
-        if extent == 1:
-            x = jnp.expand_dims(lax.slice_in_dim(x, 0, None, stride, axis + 1), axis + 2)
-        else:
-            positions = (x.shape[axis + 1] - (extent - 1) * dilation - 1) // stride + 1
-            starts, taps = (jnp.arange(size, dtype=np.int32) for size in (positions, extent))
-            x = jnp.take(x, starts[:, None] * stride + taps * dilation, axis + 1, mode="clip")
-    return x.transpose(0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), 2 * count + 1)
+from jaxgraph.ops.convolution import Ints
 
 
 def centered_matmul(b: Builder, x: Value, x_zero: Value, w: Value, w_zero: Value) -> Value:

@@ -22,6 +22,13 @@ def matmul(a: Array, b: Array, *, float32_result: bool = False) -> Array:
 
 
 @op()
+def integer_matmul(a: Array, b: Array) -> Array:
+    if not a.dtype == b.dtype == np.int8:
+        raise TypeError("the operands must be 8-bit integers")
+    return jnp.matmul(a, b, preferred_element_type=np.int32)
+
+
+@op()
 def grouped_matmul(
     x: Array, weights: Array, groups: Array, *, float32_result: bool = False
 ) -> Array:
