@@ -15,6 +15,7 @@ from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 # Query, key and value. With more, a kernel's name would say too little about its time.
 _MOST_IN_ONE = 3
+_DOTS = ("matmul", "integer_matmul")
 
 _Waiting = dict[Any, collections.deque[Node]]  # by their attributes, the dots not yet merged
 SplitOf = Callable[[Constant], dict[int, Any]]  # which axes of a weight lie over which devices
@@ -25,6 +26,20 @@ def merge_dots(
     b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting], split_of: SplitOf = lambda _: {}
 ) -> Outcome:
     """x @ A + a, x @ B + b -> slices of x @ concat(A, B) + concat(a, b), for up to three."""
+    return _merged(b, root, x, memo, split_of)
+
+
+@rule(Op("integer_matmul", "x", Const()))
+def merge_integer_dots(
+    b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting], split_of: SplitOf = lambda _: {}
+) -> Outcome:
+    """The same for 8-bit dots, such as those of a quantized model's query, key and value."""
+    return _merged(b, root, x, memo, split_of)
+
+
+def _merged(
+    b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting], split_of: SplitOf
+) -> Outcome:
     if len(x.uses) < 2 or not _can_merge(root, x):
         return None
     if 1 in _split(root.inputs[1], split_of):
@@ -33,7 +48,7 @@ def merge_dots(
     if len(dots) < 2:
         return None
     b.symbols = _symbols(dots)
-    y = b.matmul(x, b.concat(*(dot.inputs[1] for dot in dots), axis=1), **root.attrs)
+    y = b.emit(root.op, x, b.concat(*(dot.inputs[1] for dot in dots), axis=1), **root.attrs)
     ends = dots
     biased = [found for found in map(_bias_add, dots) if found is not None]
     if len(biased) == len(dots) and not any(_split(bias, split_of) for _, bias in biased):
@@ -54,7 +69,7 @@ def _group(root: Node, x: Value, memo: dict[Value, _Waiting], split_of: SplitOf)
     """`root` and its partners. The users of `x` are read once, however many there are."""
 
     def kind(dot: Node) -> Any:
-        return frozenset(dot.attrs.items()), *_split(dot.inputs[1], split_of).items()
+        return dot.op, frozenset(dot.attrs.items()), *_split(dot.inputs[1], split_of).items()
 
     if x not in memo:
         memo[x] = collections.defaultdict(collections.deque)
@@ -76,7 +91,7 @@ def _split(value: Value, split_of: SplitOf) -> dict[int, Any]:
 
 
 def _can_merge(node: Node, x: Value) -> bool:
-    if node.op != "matmul" or not node.is_live or node.inputs[0] is not x or not node.is_used:
+    if node.op not in _DOTS or not node.is_live or node.inputs[0] is not x or not node.is_used:
         return False
     weight = node.inputs[1]
     if weight.constant is None or weight.rank != 2:

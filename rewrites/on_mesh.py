@@ -37,5 +37,6 @@ def _replacements(split_of: dots.SplitOf) -> dict[Rule, Rule]:
         rule: functools.partial(for_whole_kernels, rule)
         for rule in (cpu_convolution.winograd, cpu_convolution.small_conv_as_dot)
     }
-    functions[dots.merge_dots] = functools.partial(dots.merge_dots.function, split_of=split_of)
+    for merge in dots.merge_dots, dots.merge_integer_dots:
+        functions[merge] = functools.partial(merge.function, split_of=split_of)
     return {rule: dataclasses.replace(rule, function=each) for rule, each in functions.items()}

@@ -117,6 +117,9 @@ INTEGER_KERNELS: Pass = (
 # On the CPU, gathering its patches and correcting its zero points cost more than it saves.
 _GPU_INTEGER_KERNELS: Pass = (quantized.integer_conv,)
 
+# Only in the last pass do an input's integer dots all have one operand and folded weights.
+_INTEGER_MERGING: Pass = (cleanup.fold_constants, dots.merge_integer_dots)
+
 # Every target wants these, but an exported graph is better without them.
 _FOR_ANY_TARGET: Pass = (cleanup.fold_dequantize, transposed_dots.transpose_into_dot)
 
@@ -150,6 +153,7 @@ BUILT_IN: Pass = tuple(
             precision.RULES,
             _GPU_MASKS,
             [gpu_attention.attention_to_cudnn],
+            _INTEGER_MERGING,
             _JOINING,
         )
     )
@@ -205,7 +209,7 @@ def passes(
             to_half,
             (*_CLEANUP, *_GPU_MASKS) if platform == "gpu" else _CLEANUP if half else (),
             library_calls,
-            _JOINING,
+            (*_INTEGER_MERGING, *_JOINING),
         ),
     )
 

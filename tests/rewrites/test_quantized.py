@@ -27,6 +27,9 @@ CONSTANTS = {
     "scales": np.float32([0.01, 0.02, 0.03, 0.04]),
     "zeros": np.int8([0, -3, 5, 100]),
     "matrix": steps(4, 4),
+    # On some CPUs ONNX Runtime's MatMulInteger saturates with signed weights.
+    **{f"u{columns}": steps(4, columns, dtype=np.uint8) for columns in (2, 3, 4)},
+    "huge": np.float32(1e37),
     "wide": steps(4, 4).astype(np.int32) * 300,
     "tall": steps(40_000, 1),
     "kernel": steps(4, 2, 3, 3),
@@ -82,6 +85,26 @@ def test_products_that_stay_in_floats_get_a_folded_weight(nodes, reason):
     assert reason in " ".join(declined(program.graph).values())
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        "w{w} = DequantizeLinear({w}, other) y{w} = MatMul(a, w{w})",
+        "y{w} = MatMulInteger(x, {w}, zero)",
+    ],
+)
+def test_integer_dots_of_one_input_merge(product):
+    weights = "u2", "u3", "u4"
+    nodes = "a = DequantizeLinear(x, scale, zero) " + " ".join(product.format(w=w) for w in weights)
+    found = ops(run(nodes, ", ".join(f"y{w}" for w in weights)))
+    assert found.count("integer_matmul") == 1 and "concat" not in found
+
+
+@pytest.mark.parametrize("other", ["rows, u3", "x, x"])
+def test_integer_dots_that_do_not_merge(other):
+    program = run(f"y = MatMulInteger(x, u4) v = MatMulInteger({other})", "y, v")
+    assert ops(program).count("integer_matmul") == 2
+
+
 def test_the_portable_graph_keeps_a_weight_quantized():
     text = "g (float[3,4] real) => (y) { w = DequantizeLinear(matrix, scale) y = MatMul(real, w) }"
     model = parse(text, matrix=CONSTANTS["matrix"], scale=CONSTANTS["scale"])
@@ -102,6 +125,7 @@ def test_a_round_trip_through_floats_cancels():
     [
         "a = DequantizeLinear(x, scale, zero) y = QuantizeLinear(a, other, zero)",
         "a = DequantizeLinear(x, scale, zero) y = QuantizeLinear(a, scale)",
+        "a = DequantizeLinear(x, huge, zero) y = QuantizeLinear(a, huge, zero)",
         "a = QuantizeLinear(real, scale, zero) y = DequantizeLinear(a, scale, zero)",
     ],
 )
