@@ -20,6 +20,7 @@ FEED = {
     "new": floats(2, 4, 1, 6),
     "mask": floats(2, 1, 1, 3),
     "deep": floats(2, 1, 1, 1, 3),
+    "hollow": floats(2, 4, 3, 0),
     "keep": KEEP,
 }
 CONSTANTS = {
@@ -27,6 +28,7 @@ CONSTANTS = {
     "causal": np.tri(3, dtype=bool),
     "per_head": floats(4, 1, 1),
     **{"flat": [8, 3, -1], "heads": [2, 4, 3, -1], "turned": [2, 4, 6, 3]},
+    "all": [2, 1, 4, 3, 6],
     **{"first": [1], "second": [2], "copies": [2, 2, 2, 3, 6], "twice": [1, 1, 2, 1, 1]},
 }
 ATTENTION = {
@@ -156,6 +158,7 @@ def test_casts_around_the_softmax_go(casts):
         ({"scaled": "Add(product, mask)", "scores": "Mul(scaled, c)"}, "y", "after a mask"),
         ({"v": "Neg(one)"}, "y", "broadcast in another way"),
         ({"k": "Neg(single)", "v": "Abs(single)"}, "y", "broadcast in another way"),
+        ({"v": "Neg(hollow)"}, "y", "empty"),
         ({"scaled": "Mul(product, per_head)"}, "y", ""),
         ({"scaled": "Div(c, product)"}, "y", ""),
         (GUARD | {"safe": "Where(nan, c, p)"}, "y", ""),
@@ -172,6 +175,12 @@ def test_what_only_resembles_attention_stays(nodes, outputs, reason):
         (repeated("k") | repeated("v"), 2),
         (repeated("k", copy="Tile({}, twice)") | repeated("v"), 2),
         (repeated("k"), 4),
+        (
+            repeated("k")
+            | repeated("v")
+            | {"v5": "Unsqueeze(one, second)", "vs": "Expand(v5, all)"},
+            4,
+        ),
         (repeated("k", "first") | repeated("v", "first"), 4),  # heads 0, 1, 0, 1
     ],
 )
@@ -246,6 +255,7 @@ def test_rotary_is_recognized(nodes, interleaved):
         (NEIGHBOURS | {"angles": ROTARY["angles"]}, "the same angle"),
         (NEIGHBOURS | {"pairs": "Concat<axis = 2>(b1, a1)"}, "not put back"),
         ({"cosines": "Expand(angles, deep)"}, "broadcasts"),
+        ({"cosines": "ReduceMax(angles)"}, "no angle"),
         ({"minus": "Neg(a)", "turned": "Concat<axis = -1>(minus, b)"}, ""),
         ({"a": "Slice(x, middle, end, last)"}, ""),
     ],

@@ -9,6 +9,7 @@ from tests.support import assert_same, floats, ints, oracle
 
 INPUTS = {
     "x": floats(2, 3, 4),
+    "given": floats(3),
     "pair": floats(1, 2, 2),
     "empty": floats(2, 3, 0),
     "faint": floats(1, 2, 3, dtype=np.float16) / 1000,
@@ -25,6 +26,10 @@ CONSTANTS = {
     "epsilon": np.float32(0.01),
     "lowest": np.float32(-np.inf),
     "border": ints(0, 0, 1, 0, 0, 1),
+    "deep": np.full((1, 1, 1, 1), 0.01, np.float32),
+    "rows": floats(3, 1),
+    "regrouped": ints(2, 3, 2, 2),
+    "same": ints(2, 3, 4),
     "outer": ints(0, 2),
 }
 OVER_ROOT = """s = Mul(c, c) v = ReduceMean<axes = [2]>(s) p = Add(v, epsilon) r = Sqrt(p)
@@ -71,6 +76,18 @@ def rewritten(nodes):
             "empty",
         ),
         (f"c = Neg(empty) {OVER_ROOT}", "recognize_rms_norm", "empty"),
+        (f"c = Neg(x) {OVER_ROOT}".replace("epsilon", "deep"), "recognize_rms_norm", "broadcasts"),
+        (
+            "n = InstanceNormalization(x, given, given) y = Mul(n, rows)",
+            "group_norm_affine",
+            "run time",
+        ),
+        (
+            """r = Reshape(x, regrouped) n = InstanceNormalization(r, given, given)
+            y = Reshape(n, same)""",
+            "group_norm_from_instance_norm",
+            "run time",
+        ),
     ],
 )
 def test_declines(nodes, rule, reason):

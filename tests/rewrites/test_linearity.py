@@ -28,7 +28,8 @@ SHAPES = {
     "moves": ("Tanh(x)", "a{i} = Reshape(t{i}, row) t{j} = Transpose<perm = [1, 0, 2]>(a{i})"),
     "shared reshapes": (
         "Tanh(x)",
-        "a{i} = Reshape(t{i}, row) t{j} = Reshape(a{i}, column) o{i} = Tanh(a{i}) o0{i} = Tanh(t{j})",
+        "a{i} = Reshape(t{i}, row) t{j} = Reshape(a{i}, column) "
+        "o{i} = Tanh(a{i}) o0{i} = Tanh(t{j})",
     ),
     "equal negations": ("Tanh(x)", "a{i} = Neg(x) t{j} = Add(t{i}, a{i})"),
     "equal transposes": ("Tanh(x)", "a{i} = " + TO_FIRST + "(x) o{i} = Elu<alpha = {j}.0>(a{i})"),
