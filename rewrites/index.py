@@ -21,7 +21,7 @@ class Index:
 
     def candidates(self, node: Node) -> list[tuple[Rule, Op]]:
         """In the order of the rules."""
-        sources = [value.producer and value.producer.op for value in node.inputs]
+        sources = [value.producer.op if value.producer else None for value in node.inputs]
         key = (node.op, node.is_used, *sources)
         found = self._found.get(key)
         if found is None:
