@@ -11,7 +11,7 @@ import numpy as np
 from jaxgraph.converters.export.registry import FUSED_OPSET, Emitter, Ints, Pads, exports
 from jaxgraph.converters.export.tensors import begins_then_ends
 from jaxgraph.ir.graph import Value
-from jaxgraph.ir.types import compose
+from jaxgraph.ir.types import compose, invert
 from jaxgraph.ops.reduction import lowest
 
 
@@ -161,7 +161,18 @@ def group_norm(
     epsilon: float,
     channels_last: bool,
 ) -> Value:
-    e.require(not channels_last, "with the channels last")
+    if channels_last:  # as in a model from TensorFlow
+        perm = (0, x.rank - 1, *range(1, x.rank - 1))
+        y = group_norm(
+            e,
+            e.transpose(x, perm=perm),
+            scale,
+            bias,
+            groups=groups,
+            epsilon=epsilon,
+            channels_last=False,
+        )
+        return e.transpose(y, perm=invert(perm))
     batch, channels, *spatial = x.shape
     if bias and spatial and x.dtype != np.float64 and len({v.dtype for v in e.root.inputs}) == 1:
         if groups == channels:

@@ -26,7 +26,7 @@ class Support(NamedTuple):
 @functools.cache
 def attention_support(sharding: jax.sharding.Sharding, is_present: bool) -> Support:
     x = jax.ShapeDtypeStruct((1, 2, 64, 64), jnp.bfloat16, sharding=sharding)
-    call = functools.partial(cudnn_attention, scale=1.0, zero_masked_rows=False)
+    call = functools.partial(cudnn_attention, scale=1.0)
     try:
         lowered = jax.jit(call).lower(x, x, x, x)
     except (RuntimeError, SystemError):  # which of them depends on JAX's version

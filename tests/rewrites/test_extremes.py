@@ -27,6 +27,7 @@ CONSTANTS = {
     "lowest": np.float32(-np.inf),
     "border": ints(0, 0, 1, 0, 0, 1),
     "deep": np.full((1, 1, 1, 1), 0.01, np.float32),
+    "columns": floats(4),
     "rows": floats(3, 1),
     "regrouped": ints(2, 3, 2, 2),
     "same": ints(2, 3, 4),
@@ -92,6 +93,15 @@ def rewritten(nodes):
 )
 def test_declines(nodes, rule, reason):
     assert reason in declined(rewritten(nodes))[rule]
+
+
+def test_a_group_norm_with_its_channels_last_is_exported():
+    graph = rewritten(
+        """g = Reshape(x, regrouped) m = ReduceMean<axes = [1, 3]>(g) c = Sub(g, m) s = Mul(c, c)
+        v = ReduceMean<axes = [1, 3]>(s) p = Add(v, epsilon) r = Sqrt(p) n = Div(c, r)
+        back = Reshape(n, same) y = Mul(back, columns)"""
+    )
+    assert "group_norm_affine" in fired(graph)
 
 
 def test_a_group_norm_multiplies_its_half_precision_scales_in_float32():

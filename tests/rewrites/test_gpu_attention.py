@@ -13,7 +13,7 @@ from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites import gpu_attention
 from jaxgraph.rewrites.driver import run_pass
-from tests.graphs import execute, fired
+from tests.graphs import execute, fired, work
 from tests.support import assert_same, floats
 
 LOWEST = np.finfo(np.float32).min
@@ -82,6 +82,20 @@ def masks(keep, dropped):
 def test_masks_keep_their_meaning_in_half_precision(bias, zero_masked_rows, dtype, tolerance):
     case = attention(bias, dtype, zero_masked_rows=zero_masked_rows)
     assert rewrite(*case, gpu_attention.rule_for(Gpu()), tolerance) == ["attention_to_cudnn"]
+
+
+def test_layers_share_the_work_on_their_mask_and_not_their_names():
+    feed = {"x": floats(2, 4, 6, 8, dtype=np.float16), "mask": floats(6)}
+    graph = Graph()
+    x, mask = (graph.add_input(TensorType.of(array), name) for name, array in feed.items())
+    bias = Builder(graph, ["mask"]).neg(mask)
+    for layer in "ab":
+        x = Builder(graph, [layer]).attention(x, x, x, bias, scale=0.3)
+    graph.outputs = [x]
+    rewrite(graph, feed, gpu_attention.rule_for(Gpu()), 2**-8)
+    found = work(graph)
+    assert [names for op, names in found if op == "reduce_max"] == [["mask"]]
+    assert [names for op, names in found if op == "cudnn_attention"] == [["a"], ["b"]]
 
 
 def test_a_mask_that_overwrites_scores_is_added():
