@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from jaxgraph.cli import debugging, inspecting, optimizing, reporting, running
-from jaxgraph.cli.console import notice
+from jaxgraph.cli.console import notice, show
 from jaxgraph.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -37,7 +37,7 @@ def _print_version(is_asked: bool) -> None:
     if is_asked:
         from importlib.metadata import version
 
-        print(f"jaxgraph {version('jaxgraph')}")
+        show(f"jaxgraph {version('jaxgraph')}")
         raise typer.Exit
 
 
@@ -55,6 +55,9 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: notice(f"warning: {message}")
         try:
             app(arguments, prog_name="jaxgraph")
-        except Error as error:
+        except (Error, OSError) as error:
             notice(f"error: {error}")
+            sys.exit(2)
+        except MemoryError as error:
+            notice(f"error: out of memory. {error}")
             sys.exit(2)

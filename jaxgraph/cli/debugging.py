@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 import jaxgraph
+from jaxgraph.cli import outputs
 from jaxgraph.cli.console import notice, show
 from jaxgraph.cli.running import ModelFile
 from jaxgraph.cli.settings import Settings, with_settings
@@ -30,10 +31,11 @@ def dump(
     """Show the statistics of each node's tensors, and the node that first makes a NaN."""
     from jaxgraph.views import debugging
 
+    outputs.check([save], model, settings)
     program, feed = settings.compile(model)
     result = program.dump(feed, pattern, op_type=op_type, save=save)
     if json:
-        print(dumps(result.to_dict()))
+        show(dumps(result.to_dict()))
     else:
         show(debugging.dump(result))
         show(f"\n{result}")
@@ -56,6 +58,7 @@ def verify(
     """Compare with a reference, and name the node and the cause of a mismatch. Then exit with 1."""
     from jaxgraph.views import debugging
 
+    outputs.spare([reproduce and reproduce / "model.onnx"], [model])
     loaded = jaxgraph.load(model)
     loaded._require_support()
     has_inputs = reference is not None and os.path.isdir(reference) and not settings.input
@@ -64,11 +67,13 @@ def verify(
         feed, reference=reference, tolerance=tolerance, progress=notice, **settings.options
     )
     if json:
-        print(dumps(result.to_dict()))
+        show(dumps(result.to_dict()))
     else:
         show(debugging.verification(result))
         show(f"\n{result.explanation}")
     if reproduce is not None and result.first_divergence is not None:
         notice(f"Wrote {result.reproduce(reproduce)}, which fails in the same way.")
+    elif reproduce is not None:
+        notice(f"Wrote nothing to {reproduce}: no node was found to diverge.")
     if not result.ok:
         raise typer.Exit(1)

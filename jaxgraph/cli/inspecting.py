@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 import jaxgraph
 from jaxgraph import atomic
-from jaxgraph.cli import console
+from jaxgraph.cli import console, outputs
 from jaxgraph.cli.running import ModelFile
 from jaxgraph.cli.settings import Settings, with_settings
 from jaxgraph.errors import Error
@@ -66,11 +66,10 @@ def kernels(
     """List XLA's kernels, each with its ONNX nodes."""
     from jaxgraph.views import tables
 
+    outputs.check([save], subject, settings)
     source_map = _source_map(subject, settings)
     console.show(tables.kernels(source_map.kernels(pattern)))
     if save is not None:
-        if save.exists() and save.samefile(subject):
-            raise Error(f"{save} is the input: choose another file")
         source_map.save(save)
 
 
@@ -94,26 +93,24 @@ def annotate(
     ] = None,
 ) -> None:
     """Put the ONNX names on each instruction of a dump."""
-    from jaxgraph.provenance import pasted
-
-    if output is not None and output.exists():
-        for given in (each for each in (hlo, source_map) if each and each.exists()):
-            if output.samefile(given):
-                raise Error(f"{output} is the input, which annotation never overwrites")
-    text = pasted.decode(sys.stdin.buffer.read(), "stdin") + "\n" if str(hlo) == "-" else None
-    result = jaxgraph.annotate(hlo if text is None else text, source_map)
+    outputs.spare([output], [hlo, source_map])
+    result = jaxgraph.annotate(_stdin() if str(hlo) == "-" else hlo, source_map)
     if isinstance(result, str):
         return console.show(result) if output is None else atomic.write_text(output, result)
     if output is None:
         return console.show("\n".join(f"// {name}\n{each}" for name, each in result.items()))
-    files = {output / name.removesuffix(".gz"): each for name, each in result.items()}
-    inputs = {path.resolve() for path in hlo.iterdir()}
-    if clash := next((path for path in files if path.resolve() in inputs), None):
-        raise Error(f"{clash} is an input, which annotation never overwrites")
-    atomic.make_folder(output)
-    for path, each in files.items():
-        atomic.write_text(path, each)
+    files = {name.removesuffix(".gz"): atomic.encoded(each) for name, each in result.items()}
+    outputs.spare((output / name for name in files), hlo.iterdir())
+    atomic.write_folder(output, files)
     console.notice(f"wrote {len(files)} files to {output}")
+
+
+def _stdin() -> str:
+    from jaxgraph.provenance import pasted
+
+    if sys.stdin is None:
+        raise Error("cannot read stdin: it is closed")
+    return pasted.decode(sys.stdin.buffer.read(), "stdin") + "\n"  # so it is never taken for a path
 
 
 @with_settings
@@ -140,9 +137,11 @@ def diff(
     )
     if other == settings and b is None:
         raise Error("give a second file, or one of --target-b, --disable-b and --no-optimize-b")
-    maps = _source_map(a, settings), _source_map(b or a, other)
-    titles = f"A ({maps[0].target})", f"B ({maps[1].target})"
-    console.show(tables.diff(jaxgraph.diff(*maps), titles))
+    b = b or a
+    # Beside a model, a saved map need not mind the options that are for both.
+    for_a = Settings() if _is_source_map(a) and not _is_source_map(b) else settings
+    for_b = Settings() if _is_source_map(b) and other == settings else other
+    console.show(tables.diff(jaxgraph.diff(_source_map(a, for_a), _source_map(b, for_b))))
 
 
 def rules() -> None:
@@ -154,9 +153,14 @@ def rules() -> None:
 
 
 def _source_map(subject: Path, settings: Settings) -> SourceMap:
-    if _is_source_map(subject):
-        return jaxgraph.SourceMap.load(subject)
-    return settings.compile_whole(subject).source_map()
+    if not _is_source_map(subject):
+        return settings.compile_whole(subject).source_map()
+    source_map = jaxgraph.SourceMap.load(subject)
+    if settings != Settings():
+        raise Error(
+            f"{subject} is a saved source map: options for inputs or compiling need a model"
+        )
+    return source_map
 
 
 def _is_source_map(path: Path) -> bool:

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from typer import Option
 
+from jaxgraph.cli import outputs
 from jaxgraph.cli.console import show
 from jaxgraph.cli.running import ModelFile
 from jaxgraph.cli.settings import Settings, with_settings
-from jaxgraph.errors import Error
 
 
 @with_settings
@@ -26,8 +26,7 @@ def report(
     runs: Annotated[int, Option(min=1, help="How many runs the profile averages.")] = 5,
 ) -> None:
     """Write one HTML file that links the ONNX nodes, the IR, StableHLO and XLA's HLO."""
-    if output.exists() and model.exists() and output.samefile(model):
-        raise Error(f"{output} is the input: choose another file")
+    outputs.check([output], model, settings)
     if profile:
         program, feed = settings.compile(model)
         program.report(output, profile=program.profile(feed, runs=runs))

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import jaxgraph
-from jaxgraph.cli import arrays
+from jaxgraph.cli import outputs
 from jaxgraph.cli.console import notice, show
 from jaxgraph.cli.settings import Settings, with_settings
 
@@ -57,13 +57,15 @@ def run(
     ] = None,
 ) -> None:
     """Run a model and summarize its outputs."""
+    from jaxgraph.debug import archive
     from jaxgraph.views import tables
 
+    outputs.check([output], model, settings)
     program, feed = settings.compile(model)
-    outputs = program.run(feed)
-    show(tables.outputs(outputs))
+    results = program.run(feed)
+    show(tables.outputs(results))
     if output is not None:
-        arrays.write(output, outputs)
+        archive.write_outputs(output, results)
 
 
 @with_settings
@@ -80,6 +82,7 @@ def profile(
     """Measure each kernel's time, by ONNX name."""
     from jaxgraph.views import tables
 
+    outputs.check([json, csv, perfetto], model, settings)
     program, feed = settings.compile(model)
     measured = program.profile(feed, runs=runs)
     show(tables.profile(measured, by.value, top))

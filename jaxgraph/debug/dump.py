@@ -46,7 +46,7 @@ def dump(
     def measure(data: Any, layouts: Layouts) -> statistics.Statistics | None:
         for key, perm in layouts.items():
             if write and key[0] in wanted and hasattr(data, "dtype"):
-                saved[key] = archive.safe_key(key)
+                saved[key] = archive.safe_key(*key)
                 write(saved[key], on_host(data, perm))
         return statistics.measure(data)
 

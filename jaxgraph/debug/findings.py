@@ -13,7 +13,7 @@ from jaxgraph.atomic import PathLike
 from jaxgraph.debug.tolerance import Comparison
 from jaxgraph.debug.wiring import Iteration, describe
 from jaxgraph.display import Tabular, shortened
-from jaxgraph.errors import Error
+from jaxgraph.errors import Error, harmless
 
 _CAUSES = {
     "import": "the import: it is wrong before any rule has run",
@@ -81,7 +81,7 @@ class Verification(Tabular):
             lines.append(f"They agree with keep_float32={list(self.keep_float32)}.")
         if self.rewrite:
             lines += ["", "Before:", self.rewrite.before, "After:", self.rewrite.after]
-        return "\n".join(lines)
+        return harmless("\n".join(lines))
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: such an error is None."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,21 @@ from jaxgraph.debug import excerpts
 from jaxgraph.debug.audit import draws, feed_for
 from jaxgraph.debug.references import Reference
 from jaxgraph.debug.stepping import Kernels
-from jaxgraph.debug.tolerance import Tolerance, compare
 from jaxgraph.debug.trials import Bench, Trial
 from jaxgraph.debug.wiring import Iteration
 from jaxgraph.errors import Error
 from jaxgraph.options import Options
 from jaxgraph.runtime.weights import WeightStore
 
+_MODEL, _DATA_SET = "model.onnx", "test_data_set_0"
+_PRODUCER = "jaxgraph verify"
+
 
 def reproducer(
     bench: Bench,
     options: Options,
     reference: Reference,
-    floor: Tolerance,
+    agree: Callable[[Mapping[str, Any], Mapping[str, Any]], bool],
     node: SourceNode,
     iteration: Iteration,
     ids: Iterable[str] = (),
@@ -48,13 +49,13 @@ def reproducer(
             graph, feed = _cut(trial, reference, wiring.in_order(chosen), iteration)
             expected = reference.run(graph, feed)
             types = tuple(map(excerpts.declared, expected.values()))
-            content = excerpts.to_model(
-                dataclasses.replace(graph, output_types=types)
-            ).SerializeToString()
+            model = excerpts.to_model(dataclasses.replace(graph, output_types=types))
+            model.producer_name = _PRODUCER
+            content = model.SerializeToString()
             # From the bytes, and with weights of its own, as whoever gets the file will run it.
             fresh = dataclasses.replace(bench, kernels=Kernels(WeightStore()))
             actual = fresh.for_graph(read_model(content).graph, feed).compiled(options)
-            if not compare("", list(actual.values()), list(expected.values()), floor).ok:
+            if not agree(actual, expected):
                 return _save(folder, content, feed, expected)
             size = len(chosen)
             for _ in range(radius):
@@ -100,17 +101,25 @@ def _cut(
 def _save(
     folder: atomic.PathLike, content: bytes, feed: Mapping[str, Any], expected: Mapping[str, Any]
 ) -> Path:
-    data_set = Path(atomic.make_folder(os.path.join(folder, "test_data_set_0")))
-    files = {data_set.parent / "model.onnx": content}
+    folder, files = atomic.as_path(folder), {_MODEL: content}
     for role, values in (("input", feed), ("output", expected)):
         for index, (name, data) in enumerate(values.items()):
             encode: Any = (
                 numpy_helper.from_list if isinstance(data, list) else numpy_helper.from_array
             )
-            files[data_set / f"{role}_{index}.pb"] = encode(data, name).SerializeToString()
-    for stray in sorted({*data_set.glob("*put_*.pb")} - files.keys()):
-        raise Error(f"{stray} is from another model: choose an empty folder")
-    for path, data in files.items():
-        with atomic.replacing(path) as file:
-            file.write(data)
-    return data_set.parent / "model.onnx"
+            files[f"{_DATA_SET}/{role}_{index}.pb"] = encode(data, name).SerializeToString()
+    # Models are commonly laid out under these very names, and only our own may be replaced.
+    ours = {folder / name for name in files} if _is_reproduction(folder / _MODEL) else set()
+    present = {*folder.glob(_MODEL), *folder.glob(f"{_DATA_SET}/*put_*.pb")}
+    if others := present - ours:
+        raise Error(f"{min(others)} is from another model: choose an empty folder")
+    atomic.write_folder(folder, files)
+    return folder / _MODEL
+
+
+def _is_reproduction(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _PRODUCER.encode() in file.read(64)  # only the IR version comes before it
+    except OSError:
+        return False

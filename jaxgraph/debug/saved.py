@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from onnx import numpy_helper
 
 from jaxgraph.converters.source import Declared, SourceGraph
 from jaxgraph.converters.tensors import TensorReader
-from jaxgraph.debug.archive import safe_key
+from jaxgraph.debug import archive
 from jaxgraph.debug.tolerance import kind_of
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.types import is_float
 
 
 def read_outputs(source: Any, graph: SourceGraph) -> dict[str, Any]:
@@ -29,11 +30,10 @@ def read_outputs(source: Any, graph: SourceGraph) -> dict[str, Any]:
         pairs = list(zip(graph.outputs, graph.output_types, strict=True))
         found = read_data_set(Path(source), "output", pairs)
     else:
-        names = {safe_key((name, ())): name for name in graph.outputs}
-        found = {names.get(key, key): array for key, array in _read_npz(Path(source)).items()}
+        found = archive.as_outputs(_read_npz(Path(source)), graph.outputs)
     for name in found:
         if name not in graph.outputs:
-            hint = did_you_mean(str(name), graph.outputs) or f" It has {list(graph.outputs)}."
+            hint = did_you_mean(name, graph.outputs) or f" It has {list(graph.outputs)}."
             raise Error(f"the saved outputs do not fit the model: it has no output {name!r}.{hint}")
     if not found:
         raise Error("the saved outputs are empty")
@@ -42,19 +42,28 @@ def read_outputs(source: Any, graph: SourceGraph) -> dict[str, Any]:
 
 def fitted(saved: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Any]:
     """An .npz file holds strings as text, and types such as bfloat16 as float32."""
-    result = dict(saved)
-    for name, data in saved.items():
-        ours = actual[name]
-        if isinstance(data, np.ndarray) and isinstance(ours, np.ndarray):
-            is_widened = ours.dtype.isbuiltin == 2 and data.dtype == np.float32
-            if is_widened or (ours.dtype.kind, data.dtype.kind) == ("O", "U"):
-                result[name] = data.astype(ours.dtype)
-        if kind_of(result[name]) != kind_of(ours):
+    result = {name: _restored(data, actual[name]) for name, data in saved.items()}
+    for name, data in result.items():
+        if kind_of(data) != kind_of(actual[name]):
             raise Error(
                 f"the saved outputs do not fit the model: {name!r} is {kind_of(data)}, "
-                f"but for these inputs the model gives {kind_of(ours)}"
+                f"but for these inputs the model gives {kind_of(actual[name])}"
             )
     return result
+
+
+def _restored(data: Any, ours: Any) -> Any:
+    if isinstance(data, list) and isinstance(ours, list) and len(data) == len(ours):
+        return list(map(_restored, data, ours))
+    if data is None or not isinstance(ours, np.ndarray):
+        return data
+    if isinstance(data, list):  # a tensor written out, which has no type of its own
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return np.asarray(data, ours.dtype if is_float(ours.dtype) else None)
+        return data
+    is_widened = ours.dtype.isbuiltin == 2 and data.dtype == np.float32
+    is_text = (ours.dtype.kind, data.dtype.kind) == ("O", "U")
+    return data.astype(ours.dtype) if is_widened or is_text else data
 
 
 def read_data_set(folder: Path, role: str, slots: Sequence[tuple[str, Declared]]) -> dict[str, Any]:
@@ -82,10 +91,9 @@ def read_data_set(folder: Path, role: str, slots: Sequence[tuple[str, Declared]]
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as content:  # type: ignore[arg-type]
-            return {key: np.asarray(array) for key, array in content.items()}
-    except OSError as error:
-        raise Error(f"cannot read the saved outputs {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise Error(f"{path} is not an .npz file of plain arrays, or is cut off") from None
+    if not os.path.exists(path):
+        names = "'onnxruntime', 'unoptimized', an .npz file or a test_data_set folder"
+        raise Error(f"the reference {path} does not exist: give {names}")
+    if not isinstance(content := archive.read(path), dict):
+        raise Error(f"{path} is an .npy file, but saved outputs need names: give an .npz file")
+    return content

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxgraph.converters.source import SourceNode
 from jaxgraph.debug import blame, saved, statistics, tolerance
 from jaxgraph.debug.audit import Check, audit, draws, quantizes
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from jaxgraph.model import Model
 
 _LIVE = (None, "onnxruntime", "unoptimized")
+_NUMBERS = (int, float, np.integer, np.floating)
 _NOISE_RATIO = 10  # how much further from the reference one right result may be than another
 
 
@@ -40,9 +43,10 @@ def verify(
     progress: Callable[[str], None] | None,
     options: dict[str, Any],
 ) -> Verification:
-    if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
+    if bound is not None and not (isinstance(bound, _NUMBERS) and 0 <= bound < math.inf):
         raise Error(f"the tolerance must be a number from 0 up, not {bound!r}")
-    model._checked(options)
+    if not (progress is None or callable(progress)):
+        raise Error(f"progress must be a function, such as print, not {progress!r}")
     graph = model._source.graph
     is_live = isinstance(reference, str | None) and reference in _LIVE
     stored = None if is_live else saved.read_outputs(reference, graph)
@@ -230,7 +234,7 @@ class _Inquiry:
         self, actual: Mapping[str, Any], expected: Mapping[str, Any], floor: Tolerance
     ) -> tuple[Comparison, ...]:
         is_given = self._bound is not None
-        floor = floor if self._bound is None else Tolerance(self._bound, floor.scale)
+        floor = floor if self._bound is None else Tolerance(float(self._bound), floor.scale)
         return tuple(
             compare(name, actual[name], data, floor, is_exact_bound=is_given)
             for name, data in expected.items()
@@ -248,7 +252,13 @@ class _Inquiry:
         reproduce = None
         if options and node:
             floor, ids = tolerance.of_options(options), rewrite.ids if rewrite else ()
-            reproduce = reproducer(self._bench, options, self._live[0], floor, node, iteration, ids)
+
+            def agree(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> bool:
+                # A tolerance that was given counts where it is the stricter one.
+                own = (compare(name, actual[name], data, floor) for name, data in expected.items())
+                return _all_ok([*own, *self._compare(actual, expected, floor)])
+
+            reproduce = reproducer(self._bench, options, self._live[0], agree, node, iteration, ids)
         return Verification(
             _all_ok(outputs),
             "the saved outputs" if self._stored else self._live[0].name,

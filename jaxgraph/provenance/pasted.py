@@ -7,6 +7,7 @@ instruction. With its numbers left open, it is then taken off every line that ha
 from __future__ import annotations
 
 import gzip
+import io
 import json
 import re
 import zlib
@@ -16,6 +17,7 @@ from jaxgraph.errors import Error
 
 _MOST_PREFIXES = 16  # a log may hold the dumps of several writers
 _LONGEST_PREFIX = 512
+_LARGEST_UNPACKED = 256 << 20  # bytes. gzip can pack a gigabyte into a megabyte.
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*+[mK]")
 _LONE_RETURN = re.compile(r"(?<!\r)\r++(?!\n)")
@@ -29,11 +31,22 @@ _VARYING = re.compile(r"(\d+)|(\s+)|(.)")
 
 
 def decode(data: bytes, subject: str) -> str:
+    content = _unpacked(data, subject) if data.startswith(b"\x1f\x8b") else data
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def _unpacked(data: bytes, subject: str) -> bytearray:
+    content = bytearray()
     try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        with gzip.open(io.BytesIO(data)) as file:
+            while len(content) <= _LARGEST_UNPACKED and (chunk := file.read(1 << 20)):
+                content += chunk
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise Error(f"{subject} is a damaged or cut-off gzip file") from None
-    return data.decode(json.detect_encoding(data), errors="replace")
+    if len(content) > _LARGEST_UNPACKED:
+        size = f"{_LARGEST_UNPACKED >> 20} MiB"
+        raise Error(f"{subject} unpacks to more than {size}. If that is right, gunzip it first")
+    return content
 
 
 def tidy(text: str) -> str:
