@@ -38,6 +38,10 @@ class Check:
         return self.nodes[-1]
 
     @property
+    def error(self) -> float:
+        return self.comparison.error if self.comparison else 0
+
+    @property
     def failed(self) -> bool:
         return self.comparison is not None and not self.comparison.ok
 
@@ -51,6 +55,14 @@ def quantizes(node: SourceNode) -> bool:
 def draws(node: SourceNode, random_ids: set[str]) -> bool:
     ids = [each.id for each in walk([node])]
     return any(each == id or each.startswith(f"{id}/") for each in random_ids for id in ids)
+
+
+def random_outputs(trial: Trial) -> set[str]:
+    names: set[str] = set()
+    for node in trial.wiring.graph.nodes if trial.random_ids else ():
+        if draws(node, trial.random_ids) or not names.isdisjoint(node.reads):
+            names.update(filter(None, node.outputs))
+    return names
 
 
 def audit(

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxgraph.converters.source import SourceNode
+from jaxgraph.debug import statistics
 from jaxgraph.debug.audit import Check, audit, check
+from jaxgraph.debug.births import births
 from jaxgraph.debug.findings import Rewrite
 from jaxgraph.debug.references import Reference
 from jaxgraph.debug.stepping import Keys, on_host
 from jaxgraph.debug.tolerance import Tolerance, compare
 from jaxgraph.debug.trials import Bench, Trial, first_true
-from jaxgraph.debug.wiring import Wiring
+from jaxgraph.debug.wiring import Iteration, known_id
 from jaxgraph.ir.graph import Graph
 from jaxgraph.options import Options
 from jaxgraph.rewrites import precision
@@ -94,26 +97,31 @@ def _agree(actual: Sequence[Any], expected: Sequence[Any], floor: Tolerance) -> 
     return compare("", on_host(list(actual)), on_host(list(expected)), floor).ok
 
 
+def least_precise(trial: Trial, checks: Sequence[Check]) -> tuple[SourceNode | None, Iteration]:
+    """The first node that is wrong, else that overflows, else the one that rounds most."""
+    for each in checks:
+        if each.failed:
+            return each.node, each.iteration
+    measured = {
+        key: dataclasses.replace(each, content=statistics.measure(each.content))
+        for key, each in trial.sightings.items()
+    }
+    for birth in births(trial.wiring, measured, "infs"):
+        return birth.node, birth.iteration
+    worst = max(checks, key=lambda x: x.error, default=None)
+    return (worst.node, worst.iteration) if worst else (None, ())
+
+
 def halved(trial: Trial, checks: Sequence[Check]) -> list[str]:
     """The ids of the nodes that run in half precision, the one with the largest error first."""
     errors: dict[str, float] = collections.defaultdict(float)
     for each in checks:
-        for node in each.nodes if each.comparison else ():
-            errors[node.id] = max(errors[node.id], each.comparison.error if each.comparison else 0)
+        for node in each.nodes:
+            errors[node.id] = max(errors[node.id], each.error)
     rules = {rule.name for rule in precision.RULES}
     groups = [each.ids for _, each in trial.applications if each.rule in rules]
-    ids = dict.fromkeys(id for group in groups for id in _known(group, trial.wiring))
-    return sorted(ids, key=lambda id: -errors[id])
-
-
-def _known(ids: Sequence[str], wiring: Wiring) -> list[str]:
-    """A node of a schema's function body goes by the node that it came from."""
-    found = []
-    for id in ids:
-        while id and id not in wiring.ids:
-            id = id.rpartition("/")[0]
-        found += [id] if id else []
-    return found
+    ids = dict.fromkeys(known_id(id, trial.wiring.ids) for group in groups for id in group)
+    return sorted(filter(None, ids), key=lambda id: -errors[id])
 
 
 def fewest(ranked: list[str], suffices: Callable[[list[str]], bool]) -> list[str]:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxgraph import examples
 from jaxgraph.converters.source import SourceGraph, SourceNode, walk
 from jaxgraph.converters.support import NO_LOWERING
+from jaxgraph.debug.wiring import known_id
 from jaxgraph.display import Tabular
 from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.ir.constants import Initializer
@@ -124,10 +125,8 @@ def diagnose(
 
     for stage in program._stages.latest.values() if program else ():
         for each in stage.imported.host_nodes:
-            id = each.source.id
-            while id not in nodes:  # it comes from the function body of an op's schema
-                id = id.rpartition("/")[0]
-            outside[id] = OutsideNode(id, nodes[id].op_type, "host", each.reason)
+            if id := known_id(each.source.id, nodes):
+                outside[id] = OutsideNode(id, nodes[id].op_type, "host", each.reason)
     diagnosis = Diagnosis(
         len(nodes),
         tuple(outside.values()),

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import dataclasses
 import fnmatch
 import functools
 import warnings
@@ -15,13 +13,12 @@ from jaxgraph.atomic import PathLike
 from jaxgraph.converters.source import SourceNode
 from jaxgraph.debug import archive, statistics, tolerance
 from jaxgraph.debug.births import Birth, births
-from jaxgraph.debug.records import Dump, NodeRecord, TensorRecord
-from jaxgraph.debug.stepping import HOST, Kernels, Keys, Layouts, Sighting, on_host
+from jaxgraph.debug.recorder import Recorder
+from jaxgraph.debug.records import Dump
+from jaxgraph.debug.stepping import Kernels, Keys, Layouts, Sighting, on_host
 from jaxgraph.debug.trials import Bench, without_rules
-from jaxgraph.debug.wiring import Iteration, Key, Wiring, describe
+from jaxgraph.debug.wiring import Key, Wiring, describe
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.ir.ledger import Application, Departure, Ledger
-from jaxgraph.ir.types import compose
 from jaxgraph.stages import Stage
 
 if TYPE_CHECKING:
@@ -37,7 +34,7 @@ def dump(
 ) -> Dump:
     wiring, options, stages = Wiring(program._source.graph), program._options, program._stages
     chosen = _choose(wiring, pattern, op_type)
-    wanted = {name for node in chosen for name in (*node.inputs, *node.outputs)} if save else ()
+    wanted = {name for node in chosen for name in (*node.inputs, *node.outputs)}
     values = program._interface.accept(inputs)
     bench = Bench(wiring, stages._dialect, values, Kernels(stages._store))
     saved: dict[Key, str] = {}
@@ -60,7 +57,7 @@ def dump(
             if not comparison.ok:
                 drift.append(comparison)
 
-    with archive.writing(save) if save else contextlib.nullcontext() as write:
+    with archive.writing(save) if save is not None else contextlib.nullcontext() as write:
         stepper = bench.stepper(options, measure=measure, after_stage=check)
         outputs = program._execute(values, stepper)
         stepper.see_all(outputs, outputs.values())
@@ -86,8 +83,8 @@ def dump(
         inf = next(births(wiring, second_look(), "infs"), None)
     notes += _brought_in(wiring, sightings)
     ledgers = [stage.imported.graph.ledger for stage in stages.latest.values()]
-    writer = _Writer(wiring, sightings, saved, ledgers)
-    nodes = [writer.node(*each) for each in wiring.executed(sightings) if each[0] in chosen]
+    recorder = Recorder(wiring, sightings, saved, ledgers)
+    nodes = [recorder.node(*each) for each in wiring.executed(sightings) if each[0] in chosen]
     return Dump(
         tuple(nodes),
         nan.node.id if nan else None,
@@ -103,8 +100,8 @@ def _choose(wiring: Wiring, pattern: str | None, op_type: str | None) -> set[Sou
     nodes = list(wiring.positions)
     if op_type is not None:
         types = dict.fromkeys(node.op_type for node in nodes)
-        if op_type not in types:
-            raise Error(f"the model has no {op_type!r} node.{did_you_mean(str(op_type), types)}")
+        if not isinstance(op_type, str) or op_type not in types:
+            raise Error(f"the model has no {op_type!r} node.{did_you_mean(op_type, types)}")
         nodes = [node for node in nodes if node.op_type == op_type]
     if pattern is None:
         return set(nodes)
@@ -148,86 +145,3 @@ def _brought_in(wiring: Wiring, sightings: Mapping[Key, Sighting]) -> Iterator[s
         if sighting and sighting.content and sighting.content.nans:
             role = "initializer" if name in wiring.constants else "input"
             yield f"The {role} {name!r} already holds NaN."
-
-
-class _Writer:
-    """Turns sightings into records, and says why the other tensors have none."""
-
-    def __init__(
-        self,
-        wiring: Wiring,
-        sightings: Mapping[Key, Sighting],
-        saved: Mapping[Key, str],
-        ledgers: list[Ledger],
-    ) -> None:
-        self._wiring, self._sightings, self._saved = wiring, sightings, saved
-        self._departures: dict[str, Departure] = {}
-        self._applications: dict[str, list[Application]] = collections.defaultdict(list)
-        self._host_ids: set[str] = set()
-        for ledger in ledgers:
-            for id in ledger.origins:  # a later stage has the last word on a node that waited
-                self._departures.pop(id, None)
-            self._departures |= ledger.departures
-            self._host_ids |= {id for id, d in ledger.departures.items() if d.reason == "host"}
-            for application in ledger.applications:
-                for id in application.ids:
-                    self._applications[id].append(application)
-
-    def node(self, node: SourceNode, iteration: Iteration) -> NodeRecord:
-        is_on_host = node.id in self._host_ids
-        names = list(filter(None, node.inputs))
-        inputs = [self._tensor(name, iteration) for name in names]
-        outputs = []
-        for name in filter(None, node.outputs):
-            sources = (x for x in inputs if self._passes_on(node, x.name, name, iteration))
-            record, source = self._tensor(name, iteration), next(sources, None)
-            if source is not None and source.dtype is not None:
-                changes: dict[str, Any] = {"name": name, "saved_as": record.saved_as}
-                record = dataclasses.replace(source, **changes, status="same as input")
-            outputs.append(record)
-        device = HOST if is_on_host else next((x.device for x in outputs if x.device), None)
-        inputs = [self._as_read_on(device, each) for each in inputs]
-        return NodeRecord(node.id, node.op_type, iteration, device, tuple(inputs), tuple(outputs))
-
-    def _as_read_on(self, device: str | None, record: TensorRecord) -> TensorRecord:
-        if None in (device, record.device) or device == record.device:
-            return record
-        return dataclasses.replace(
-            record, status="same as input", device=device, copied_from=record.device
-        )
-
-    def _passes_on(self, node: SourceNode, input: str, output: str, iteration: Iteration) -> bool:
-        if node.op_type == "Identity" and not node.domain:
-            return True
-        a, b = (self._sightings.get(self._wiring.key(x, iteration)) for x in (input, output))
-        return a is not None and b is not None and a.content is b.content and a.perm == b.perm
-
-    def _tensor(self, name: str, iteration: Iteration) -> TensorRecord:
-        key = self._wiring.key(name, iteration)
-        sighting = self._sightings.get(key)
-        if sighting is None:
-            return self._missing(name)
-        if sighting.content is None:
-            return TensorRecord(name, "not a tensor", sighting.device)
-        figures = dataclasses.asdict(sighting.content)
-        if sighting.perm:
-            figures["shape"] = compose(figures["shape"], sighting.perm)
-        return TensorRecord(
-            name, "measured", sighting.device, saved_as=self._saved.get(key), **figures
-        )
-
-    def _missing(self, name: str) -> TensorRecord:
-        producer = self._wiring.producers.get(name)
-        readers = {node.id for node in self._wiring.readers[name]}
-        if producer is None:  # an initializer that went into another constant, or an attribute
-            folds = (each for id in sorted(readers) for each in self._applications[id])
-            first = min(folds, key=lambda each: each.number, default=None)
-            return TensorRecord(name, "removed", rule=first.rule if first else "import")
-        applications = self._applications[producer.id]
-        # The first rule that took the node together with a reader took the tensor between them.
-        joint = (each.rule for each in applications if not readers.isdisjoint(each.ids))
-        departure = self._departures.get(producer.id)
-        rule = next(joint, None) or (departure and departure.cause)
-        if not rule and not applications:  # a sequence, which only the importer knows
-            return TensorRecord(name, "not a tensor")
-        return TensorRecord(name, "removed", rule=rule or applications[-1].rule)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
@@ -114,8 +115,4 @@ def without_rules(options: Options) -> Options:
 
 def first_true(count: int, holds: Callable[[int], bool]) -> int:
     """Bisects for where `holds` turns true, given that it is false at 0 and true at `count`."""
-    low, high = 0, count
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return high
+    return bisect.bisect_left(range(count), True, lo=1, key=holds)

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxgraph.converters.source import SourceNode
-from jaxgraph.debug import blame, saved, statistics, tolerance
-from jaxgraph.debug.audit import Check, audit, draws, quantizes
-from jaxgraph.debug.births import births
+from jaxgraph.debug import blame, saved, tolerance
+from jaxgraph.debug.audit import Check, audit, quantizes, random_outputs
 from jaxgraph.debug.findings import Rewrite, Verification
 from jaxgraph.debug.references import OnnxRuntime, Reference, ReferenceFailed, Unoptimized
 from jaxgraph.debug.reproduction import reproducer
@@ -104,7 +103,7 @@ class _Inquiry:
 
         self._bench.progress("The outputs differ. Checking each node by itself.")
         trial = self._bench.step(options)
-        if random := self._random_outputs(trial) & expected.keys():
+        if random := random_outputs(trial) & expected.keys():
             self._notes.append(f"{sorted(random)} are random, so they were checked node by node.")
         if tolerance.of_options(options).bound:
             exact = given | {"precision": "highest", "keep_float32": ()}
@@ -160,7 +159,7 @@ class _Inquiry:
             )
         if _all_ok(stepped) and (node := blame.fused(self._bench, options, floor)):
             return self._verdict(outputs, "xla", options, node)
-        return self._verdict(outputs, "precision", options, *self._least_precise(trial, checks))
+        return self._verdict(outputs, "precision", options, *blame.least_precise(trial, checks))
 
     def _judge_half(
         self,
@@ -190,7 +189,7 @@ class _Inquiry:
         ranked, keep = blame.halved(trial, checks), list[str]()
         if ranked:
             keep = next(filter(is_confirmed, (blame.fewest(ranked, suffices), ranked)), [])
-        node, iteration = self._least_precise(trial, checks)
+        node, iteration = blame.least_precise(trial, checks)
         # Where nodes are fused, the one whose precision matters need not be the last.
         group = next((each.nodes for each in checks if each.node is node), [])
         node = next((each for each in group if each.id in keep), node)
@@ -199,33 +198,10 @@ class _Inquiry:
             verdict, keep_float32=(*options.keep_float32, *keep) if keep else ()
         )
 
-    def _least_precise(
-        self, trial: Trial, checks: Sequence[Check]
-    ) -> tuple[SourceNode | None, Iteration]:
-        """The first node that is wrong, else that overflows, else the one that rounds most."""
-        for each in checks:
-            if each.failed:
-                return each.node, each.iteration
-        measured = {
-            key: dataclasses.replace(each, content=statistics.measure(each.content))
-            for key, each in trial.sightings.items()
-        }
-        for birth in births(trial.wiring, measured, "infs"):
-            return birth.node, birth.iteration
-        worst = max(checks, key=lambda x: x.comparison.error if x.comparison else 0, default=None)
-        return (worst.node, worst.iteration) if worst else (None, ())
-
     def _run(self, given: dict[str, Any]) -> dict[str, Any]:
         inputs = self._bench.inputs
         outputs = self._model.compile(inputs, **given)._execute(inputs, Replayer(self._bench.draws))
         return {name: on_host(data) for name, data in outputs.items()}
-
-    def _random_outputs(self, trial: Trial) -> set[str]:
-        names: set[str] = set()
-        for node in trial.wiring.graph.nodes if trial.random_ids else ():
-            if draws(node, trial.random_ids) or not names.isdisjoint(node.reads):
-                names.update(filter(None, node.outputs))
-        return names
 
     def _loosened(self, floor: Tolerance, to: Tolerance) -> Tolerance:
         return tolerance.QUANTIZED if self._is_quantized else max(floor, to)

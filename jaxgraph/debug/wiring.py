@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from jaxgraph.converters.source import SourceGraph, SourceNode
 from jaxgraph.ir.constants import Constant
@@ -77,6 +77,13 @@ class Wiring:
 
     def in_order(self, nodes: Iterable[SourceNode]) -> list[SourceNode]:
         return sorted(nodes, key=self.positions.__getitem__)
+
+
+def known_id(id: str, ids: Container[str]) -> str:
+    """A node of a schema's function body goes by the node that it came from. Empty if none."""
+    while id and id not in ids:
+        id = id.rpartition("/")[0]
+    return id
 
 
 def describe(id: str, iteration: Iteration) -> str:

@@ -11,7 +11,8 @@ from jaxgraph.provenance import hlo, stablehlo
 from jaxgraph.provenance.attribution import Attribution, Link
 from jaxgraph.provenance.dataflow import innermost, unique
 from jaxgraph.provenance.plan import Plan
-from jaxgraph.provenance.source_map import SourceMap, StageMap
+from jaxgraph.provenance.records import StageMap
+from jaxgraph.provenance.source_map import SourceMap
 
 MARK = "// onnx: "
 

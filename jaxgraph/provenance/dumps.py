@@ -79,7 +79,7 @@ def _annotate_file(path: Path, text: str, annotator: Annotator, plan: Plan | Non
 
 def _annotate_folder(folder: Path, annotator: Annotator) -> dict[str, str]:
     series: dict[str, list[Path]] = defaultdict(list)
-    for path in sorted(folder.iterdir()):
+    for path in _listing(folder):
         if path.is_file() and path.name.removesuffix(".gz").endswith((".txt", ".hlo", ".mlir")):
             prefix = _MODULE_PREFIX.match(path.name)
             series[prefix[0] if prefix else path.name].append(path)
@@ -93,6 +93,13 @@ def _annotate_folder(folder: Path, annotator: Annotator) -> dict[str, str]:
             f"{folder} holds no HLO text. On a hit in JAX's compilation cache, XLA dumps none"
         )
     return annotated
+
+
+def _listing(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise Error(f"cannot read {folder}: {error.strerror}") from None
 
 
 def _is_module(path: Path, text: str) -> bool:

@@ -13,7 +13,8 @@ from typing import Any
 
 from jaxgraph import atomic
 from jaxgraph.display import Rows, Tabular, counted
-from jaxgraph.provenance.source_map import Explanation, Kernel, SourceMap
+from jaxgraph.provenance.records import Explanation, Kernel, stage_prefix
+from jaxgraph.provenance.source_map import SourceMap
 from jaxgraph.provenance.trace import Event
 
 
@@ -105,9 +106,8 @@ class Profile(Tabular):
 
         def paths(node: Explanation) -> list[str]:
             parts = node.module.split("/")
-            return [path for end in range(len(parts)) if (path := "/".join(parts[: end + 1]))] or [
-                "/"
-            ]
+            prefixes = ("/".join(parts[: end + 1]) for end in range(len(parts)))
+            return list(filter(None, prefixes)) or ["/"]
 
         return self._roll_up("module", paths)
 
@@ -188,9 +188,7 @@ class Profile(Tabular):
 
 def _by_kernel(source_map: SourceMap, events: Sequence[Event]) -> list[tuple[str, Event]]:
     """Leaves out what other threads of the process ran meanwhile."""
-    prefixes = {
-        stage.module: f"stage{i}/" if i else "" for i, stage in enumerate(source_map._stages)
-    }
+    prefixes = {stage.module: stage_prefix(i) for i, stage in enumerate(source_map._stages)}
     prefixes[""] = ""
     ours = (event for event in events if event.module in prefixes)
     return [(prefixes[event.module] + event.instruction, event) for event in ours]

@@ -1,96 +1,19 @@
-"""The nodes of each kernel and the fate of each node. docs/source-map.md has the format."""
+"""The nodes of each kernel and the fate of each node."""
 
 from __future__ import annotations
 
-import dataclasses
 import fnmatch
 import functools
-import json
-import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
 
 from jaxgraph import atomic
-from jaxgraph.display import Displayed, Rows, Tabular, shortened, tally
+from jaxgraph.display import Tabular
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.ir import scopes
-from jaxgraph.ir.printer import printable
-from jaxgraph.provenance.plan import Plan
+from jaxgraph.provenance import map_file
+from jaxgraph.provenance.records import FATES, Explanation, Explanations, Kernel, Kernels, StageMap
 
-_FORMAT = "jaxgraph-source-map"
-VERSION = 1
-FATES = ("computed", "host", "unknown", "view", "folded", "removed", "dead")
-
-_Record = TypeVar("_Record")
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """An instruction of the optimized HLO that does work."""
-
-    name: str
-    kind: str
-    nodes: tuple[str, ...]
-    inferred: tuple[str, ...]  # those of `nodes` that XLA did not record
-    flops: int
-    bytes: int
-    within: str | None  # the while, conditional or call that runs it
-
-
-@dataclass(frozen=True)
-class Explanation(Displayed):
-    """What became of one ONNX node. It prints as a sentence."""
-
-    id: str
-    op_type: str
-    fate: str
-    reason: str
-    kernels: tuple[str, ...]
-    inferred: tuple[str, ...]  # those of `kernels` in which XLA did not record it
-    rules: tuple[str, ...]
-    module: str
-    parent: str | None  # the call or control-flow node that it lies in
-
-    def __str__(self) -> str:
-        where = [f"{name} (inferred)" if name in self.inferred else name for name in self.kernels]
-        fate = "of unknown fate" if self.fate == "unknown" else _PHRASES.get(self.fate, self.fate)
-        sentence = f"{printable(self.id)} ({printable(self.op_type)}) is {fate}"
-        if where:
-            sentence += (
-                f"{' in' if self.fate == 'computed' else ', and is served by'} {', '.join(where)}"
-            )
-        if self.reason:
-            sentence += f": {printable(self.reason)}"
-        return sentence + (f". Rules: {', '.join(self.rules)}." if self.rules else ".")
-
-    def __repr__(self) -> str:
-        return f"<Explanation: {shortened(printable(str(self)), 300)}>"
-
-
-_PHRASES = {"view": "a view", "host": "run on the host"}
-
-
-class Kernels(Rows[Kernel]):
-    def __repr__(self) -> str:
-        return f"<{tally('kernel', [kernel.kind for kernel in self])}>"
-
-
-class Explanations(Rows[Explanation]):
-    def __repr__(self) -> str:
-        return f"<{tally('node', [node.fate for node in self])}>"
-
-
-@dataclass(frozen=True)
-class StageMap:
-    """One XLA module. `scopes` gives the nodes whose work each scope token stands for."""
-
-    module: str
-    kernels: tuple[Kernel, ...]
-    scopes: Mapping[str, tuple[str, ...]]
-    output_nodes: Mapping[str, tuple[str, ...]]
-    plan: Plan = dataclasses.field(compare=False, repr=False)
+__all__ = ["FATES", "Explanation", "Explanations", "Kernel", "Kernels", "SourceMap"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,11 +43,14 @@ class SourceMap(Tabular):
         return Explanations(node for node in self._nodes.values() if node.id in ids)
 
     def explain(self, node_id: str) -> Explanation:
+        """What became of one ONNX node. For a glob or a kernel's name, use `nodes`."""
+        if not isinstance(node_id, str):
+            raise Error(f"a node's id is a string, not {node_id!r}")
         if node_id in self._nodes:
             return self._nodes[node_id]
         if node_id in self._kernels:
             raise Error(f"{node_id!r} is a kernel, with the nodes {self._kernels[node_id].nodes}")
-        raise Error(f"there is no node {node_id!r}.{did_you_mean(str(node_id), self._nodes)}")
+        raise Error(f"there is no node {node_id!r}.{did_you_mean(node_id, self._nodes)}")
 
     @functools.cached_property
     def _kernels(self) -> dict[str, Kernel]:
@@ -132,6 +58,8 @@ class SourceMap(Tabular):
 
     def _find(self, pattern: str) -> tuple[set[str], set[str]]:
         """Kernel names and node ids. A name that exists is never read as a glob."""
+        if not isinstance(pattern, str):
+            raise Error(f"the pattern must be a string, not {pattern!r}")
         bare = pattern.removeprefix("%")
         if pattern in self._nodes:
             return set(), {pattern}
@@ -144,55 +72,13 @@ class SourceMap(Tabular):
         return names, ids
 
     def save(self, path: atomic.PathLike) -> None:
-        document = {
-            "format": _FORMAT,
-            "version": VERSION,
-            "target": self.target,
-            "jax_version": self.jax_version,
-            "nodes": [vars(node) for node in self._nodes.values()],
-            "stages": [_stage_to_json(stage) for stage in self._stages],
-        }
-        atomic.write_text(path, json.dumps(document, separators=(",", ":")) + "\n")
+        """Write it as JSON, which every later release can read. It holds no weights."""
+        map_file.write(path, self.target, self.jax_version, self._nodes, self._stages)
 
     @classmethod
     def load(cls, path: atomic.PathLike) -> SourceMap:
-        try:
-            document = json.loads(Path(path).read_bytes())
-        except OSError as error:
-            raise Error(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, RecursionError) as error:
-            raise Error(f"{path} is not a source map, or is cut off: {error}") from None
-        if not isinstance(document, dict) or document.get("format") != _FORMAT:
-            raise Error(f"{path} is not a jaxgraph source map")
-        version = document.get("version")
-        if version != VERSION:
-            age = "a newer" if isinstance(version, int) and version > VERSION else "an unknown"
-            raise Error(
-                f"{path} is a source map of {age} version, {version!r}. "
-                f"This jaxgraph reads version {VERSION}: upgrade it."
-            )
-        try:
-            return cls._from_json(document)
-        except (
-            KeyError,
-            IndexError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            OverflowError,
-        ) as error:
-            raise Error(f"the source map {path} is damaged: {error!r}") from None
-
-    @classmethod
-    def _from_json(cls, document: dict[str, Any]) -> SourceMap:
-        nodes = {row["id"]: _record(Explanation, row) for row in document["nodes"]}
-        stages = tuple(map(_stage_from_json, document["stages"]))
-        loaded = cls(str(document["target"]), str(document["jax_version"]), nodes, stages)
-        dangling = {id for kernel in loaded.kernels() for id in kernel.nodes} - nodes.keys()
-        dangling |= {name for node in nodes.values() for name in node.kernels} - {*loaded._kernels}
-        if dangling:
-            raise ValueError(f"it refers to {min(dangling)!r}, which it does not have")
-        return loaded
+        """Read a file that `save` wrote."""
+        return cls(*map_file.read(path))
 
     def __repr__(self) -> str:
         return (
@@ -202,53 +88,3 @@ class SourceMap(Tabular):
 
 def _matching(names: Iterable[str], pattern: str) -> set[str]:
     return {name for name in names if fnmatch.fnmatchcase(name, pattern)}
-
-
-def _stage_to_json(stage: StageMap) -> dict[str, Any]:
-    fates = stage.plan.idle_fates
-    return {
-        "module": stage.module,
-        "kernels": [vars(kernel) for kernel in stage.kernels],
-        "scopes": dict(stage.scopes),
-        "output_nodes": dict(stage.output_nodes),
-        "plan": {
-            "scopes": list(fates.items()),
-            "ops": stage.plan.to_json({token: index for index, token in enumerate(fates)}),
-        },
-    }
-
-
-def _stage_from_json(stage: dict[str, Any]) -> StageMap:
-    idle_fates = dict(stage["plan"]["scopes"])
-    for token in idle_fates:
-        if [scope.token for scope in scopes.decode(token)] != [token]:
-            raise ValueError(f"{token!r} is no scope")
-    return StageMap(
-        str(stage["module"]),
-        tuple(_record(Kernel, row) for row in stage["kernels"]),
-        {token: _strings(ids) for token, ids in stage["scopes"].items()},
-        {output: _strings(ids) for output, ids in stage["output_nodes"].items()},
-        Plan.from_json(stage["plan"]["ops"], idle_fates),
-    )
-
-
-def _record(kind: type[_Record], row: Mapping[str, Any]) -> _Record:
-    """Keys that it does not know are passed over, so that a later release may add some."""
-    values = {}
-    for name, type in _field_types(kind).items():
-        if typing.get_origin(type) is tuple:
-            values[name] = _strings(row[name])
-        elif isinstance(row[name], type):
-            values[name] = row[name]
-        else:
-            raise TypeError(f"{name} is {row[name]!r}")
-    return kind(**values)
-
-
-_field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
-
-
-def _strings(items: Any) -> tuple[str, ...]:
-    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-        raise TypeError(f"{items!r} is not a list of names")
-    return tuple(items)
