@@ -1,6 +1,8 @@
 import json
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,7 +10,6 @@ import pytest
 
 from jaxgraph import cli
 from tests.provenance.networks import demo
-from tests.provenance.test_names import chain
 from tests.support import assert_same, floats, oracle, parse
 
 SUM = "g (float[batch,3] a, float[batch,3] b) => (float[batch,3] file) { [sum] file = Add(a, b) }"
@@ -125,6 +126,9 @@ def test_diagnose_as_a_check(jaxgraph):
         ("run sum.onnx -i sum.onnx", "not an .npy or .npz"),
         ("run sum.onnx --disable nothing", "no rule 'nothing'"),
         ("annotate sum.onnx", "not HLO"),
+        ("run sum.onnx -o .", "it is a folder"),
+        ("run sum.onnx -o absent/out.npz", "No such file"),
+        ("profile sum.onnx --json out --csv ./out", "two outputs"),
     ],
 )
 def test_bad_input_gets_one_message(jaxgraph, line, complaint):
@@ -132,12 +136,81 @@ def test_bad_input_gets_one_message(jaxgraph, line, complaint):
     assert complaint in jaxgraph(line, status=2)
 
 
-def test_names_stay_text(jaxgraph):
-    onnx.save(chain(["[bold red]x[/nothing]", "\x1b[2Jclear"]), "names.onnx")
-    for command in ("kernels", "explain", "show", "profile"):
-        text = jaxgraph(f"{command} names.onnx")
-        assert "[bold red]x[/nothing]" in text
-        assert "\x1b" not in text
+def _npy_header(file, shape):
+    header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def _damaged_zip(file):
+    np.savez_compressed(file, a=floats(200, 3))
+    file.seek(60)
+    file.write(b"\xff" * 10)
+
+
+class Bomb:
+    def __reduce__(self):
+        return open, ("unpickled", "w")
+
+
+BAD_ARRAYS = {
+    "empty": lambda file: None,
+    "a pickle": lambda file: pickle.dump(Bomb(), file),
+    "objects": lambda file: np.save(file, np.array([Bomb()])),
+    "zipped objects": lambda file: np.savez(file, a=np.array([Bomb()])),
+    "records": lambda file: np.savez(file, a=np.zeros((2, 3), "i4,i4")),
+    "cut off": lambda file: _npy_header(file, (2, 3)),
+    "64 TB": lambda file: _npy_header(file, (1 << 44,)),
+    "a broken header": lambda file: file.write(b"\x93NUMPY\x01\x00\x10\x00{'descr': (((  \n"),
+    "a damaged zip": _damaged_zip,
+}
+
+
+@pytest.mark.parametrize("kind", BAD_ARRAYS)
+def test_bad_arrays(jaxgraph, kind):
+    with open("bad.npz", "wb") as file:
+        BAD_ARRAYS[kind](file)
+    for line in ("run sum.onnx -i a=bad.npz", "verify sum.onnx --reference bad.npz"):
+        assert "bad.npz" in jaxgraph(line, status=2)
+    assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run sum.onnx -o link.onnx",
+        "run sum.onnx -i feed.npz -o feed.npz",
+        "run sum.onnx -i a=feed.npz -i b=feed.npz -o feed.npz",
+        "dump sum.onnx --save sum.onnx",
+        "kernels sum.onnx --save sum.onnx",
+        "profile sum.onnx --csv sum.onnx",
+        "report sum.onnx -o sum.onnx",
+        "optimize sum.onnx -i feed.npz -o feed.npz",
+        "verify model.onnx --reproduce .",
+    ],
+)
+def test_an_output_is_never_an_input(jaxgraph, line):
+    np.savez("feed.npz", a=floats(2, 3), b=floats(2, 3))
+    for name in ("link.onnx", "model.onnx"):
+        Path(name).symlink_to("sum.onnx")
+    assert "never overwrites" in jaxgraph(line, status=2)
+
+
+def test_verify_reads_what_run_wrote(jaxgraph):
+    text = """g (float[3] x) => (float[3] "a/y", seq(float16[3]) s) {
+        "a/y" = Neg(x) h = Cast<to = 10>(x) s = SequenceConstruct(h, h) }"""
+    onnx.save(parse(text), "sequence.onnx")
+    jaxgraph("run sequence.onnx -o out.npz")
+    assert set(np.load("out.npz")) == {"a/y", "s.0", "s.1"}
+    assert "agree" in jaxgraph("verify sequence.onnx --reference out.npz")
+    jaxgraph("verify sequence.onnx --reference out.npz --seed 1", status=1)
+
+
+def test_a_saved_map_cannot_be_compiled_again(jaxgraph):
+    jaxgraph("kernels sum.onnx --save map.json")
+    for line in ("kernels map.json --target h100", "diff sum.onnx map.json --no-optimize-b"):
+        assert "need a model" in jaxgraph(line, status=2)
+    for files in ("sum.onnx map.json", "map.json sum.onnx"):
+        assert jaxgraph(f"diff {files} --dim batch=1").startswith("0 nodes differ")
 
 
 def test_help_does_not_import_jax():

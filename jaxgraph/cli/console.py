@@ -22,9 +22,11 @@ _GUTTER = 3
 def show(content: str | Table) -> None:
     if sys.stdout is None:
         raise Error("cannot write the output: stdout is closed")
-    text = _plain(content.removesuffix("\n")) if isinstance(content, str) else _rendered(content)
     try:
-        _write(sys.stdout, text)
+        if isinstance(content, str):
+            _write(sys.stdout, _plain(content.removesuffix("\n")))
+        else:
+            _write(sys.stdout, _rendered(content))
     except BrokenPipeError:
         pass  # `| head` has seen enough. The command's files and its status still count.
     except OSError as error:

@@ -37,12 +37,19 @@ def record(run: Callable[[], object], runs: int) -> tuple[list[Event], float]:
                 run()
             seconds = time.perf_counter() - start
         finally:
-            jax.profiler.stop_trace()
+            _stop()
         files = Path(folder).rglob("*.xplane.pb")
         planes = [p for file in files for p in jax.profiler.ProfileData.from_file(str(file)).planes]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about jaxlib's own types
             return instruction_events(planes), seconds
+
+
+def _stop() -> None:
+    try:
+        jax.profiler.stop_trace()
+    except RuntimeError as error:
+        raise Error(f"JAX's profiler cannot write its trace: {error}") from None
 
 
 def instruction_events(planes: Iterable[Any]) -> list[Event]:

@@ -140,9 +140,9 @@ def test_saved_outputs(tmp_path):
         ({"z": expected["y"]}, "no output 'z'"),
         ({"y": floats(4)}, r"'y' is f32\[4\], but .* f32\[3\]"),
         ({}, "empty"),
-        (tmp_path / "cut.npz", "is cut off"),
+        (tmp_path / "cut.npz", "is damaged"),
         (tmp_path, "0 output_N.pb files"),
-        (tmp_path / "none.npz", "cannot read"),
+        (tmp_path / "none.npz", "does not exist"),
     ]:
         with pytest.raises(jaxgraph.Error, match=complaint):
             model.verify(X, reference=reference)
