@@ -2,15 +2,13 @@
 
 import re
 import runpy
-import shlex
 import tomllib
 from pathlib import Path
 
-import onnx
 import pytest
 
-from jaxgraph import cli
-from jaxgraph.cli import demo_network
+from tests import manual
+from tests.sharding import processes
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,26 +20,36 @@ def test_a_generated_page_is_current(name):
     assert (ROOT / "docs" / name).read_text("utf-8") == GENERATED[name](), "run `make docs`"
 
 
-def examples():
+def pages_with_examples():
     for page in PAGES:
-        blocks = re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        marks = [pytest.mark.gpu_compiler] if "h100" in str(blocks) else []
-        if "demo.onnx" in str(blocks):
-            yield pytest.param(blocks, id=page.name, marks=marks)
+        if examples := list(manual.examples(page.read_text("utf-8"))):
+            marks = [pytest.mark.gpu_compiler] if re.search("[ah]100", str(examples)) else []
+            yield pytest.param(page, id=page.name, marks=marks)
 
 
-@pytest.mark.parametrize("blocks", list(examples()))
-def test_the_examples_run(blocks, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(demo_network.build(), "demo.onnx")
-    names = {}
-    for language, text in blocks:
-        if language == "python":
-            exec(text, names)
-        for line in re.findall(r"^jaxgraph (.*)", text, re.MULTILINE):
-            with pytest.raises(SystemExit) as exit:
-                cli.main(shlex.split(line, comments=True))
-            assert not exit.value.code, line
+@pytest.mark.parametrize("page", list(pages_with_examples()))
+def test_the_examples_run(page, tmp_path):
+    if devices := manual.devices(page.read_text("utf-8")):
+        processes.finish(processes.start("-m", "tests.manual", page, tmp_path, devices=devices))
+    else:
+        manual.run(page, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```python\nassert False\n```",
+        "```py\nassert False\n```",
+        "- item\n\n  ```python\n  assert False\n  ```",
+        "```python\n# Not run in CI:\nassert False\n```",
+        "```sh\njaxgraph run absent.onnx\n```",
+        "Try `jaxgraph run absent.onnx`.",
+    ],
+)
+def test_no_wrong_example_slips_through(text, tmp_path):
+    (page := tmp_path / "page.md").write_text(text)
+    with pytest.raises(AssertionError):
+        manual.run(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
