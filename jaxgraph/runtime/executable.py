@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgraph import atomic
 from jaxgraph.errors import Error
 from jaxgraph.ir import scopes
 from jaxgraph.ir.constants import Constant
@@ -51,14 +52,17 @@ class Dump:
     folder: str
     passes: bool
 
-    def options(self) -> dict[str, Any]:
-        return {
-            "xla_dump_to": self.folder,
-            "xla_dump_hlo_as_text": True,
-            **({"xla_dump_hlo_pass_re": ".*"} if self.passes else {}),
-            # A hit in JAX's persistent cache dumps nothing. This option is part of the cache's key.
-            "xla_dump_emitter_re": secrets.token_hex(8),
-        }
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[dict[str, Any]]:
+        """The options for one compilation, whose files reach the folder only if they are whole."""
+        with atomic.filling(self.folder) as staging:
+            yield {
+                "xla_dump_to": staging,
+                "xla_dump_hlo_as_text": True,
+                **({"xla_dump_hlo_pass_re": ".*"} if self.passes else {}),
+                # A hit in JAX's persistent cache dumps nothing. This option is part of its key.
+                "xla_dump_emitter_re": secrets.token_hex(8),
+            }
 
 
 class Executable:
@@ -130,7 +134,10 @@ class Executable:
         return self._replicated
 
     def compile(self, dump: Dump | None = None) -> jax.stages.Compiled:
-        self._compiled = self._compiled or self._compile(dump.options() if dump else {})
+        if self._compiled is None and dump:
+            with dump.writing() as options:
+                self._compiled = self._compile(options)
+        self._compiled = self._compiled or self._compile({})
         return self._compiled
 
     def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:

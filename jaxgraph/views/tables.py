@@ -100,8 +100,8 @@ def profile(measured: Profile, by: str = "kernel", top: int | None = None) -> Ta
     return dataclasses.replace(table, rows=table.rows[:top], summary=summary)
 
 
-def diff(comparison: Diff, titles: tuple[str, str] | None = None) -> Table:
-    a, b = titles or (f"A ({comparison._targets[0]})", f"B ({comparison._targets[1]})")
+def diff(comparison: Diff) -> Table:
+    a, b = f"A ({comparison._targets[0]})", f"B ({comparison._targets[1]})"
     columns = [
         Column("id", "ONNX node"),
         Column("op_type"),

@@ -78,6 +78,7 @@ WRITERS = {
     for line in (
         "demo --save {}/out",
         "run model.onnx -o {}/out",
+        "run model.onnx --dump-to {}",
         "kernels model.onnx --save {}/out",
         "dump model.onnx --save {}/out",
         "annotate model.hlo -o {}/out",

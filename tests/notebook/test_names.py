@@ -36,7 +36,7 @@ def test_escape_codes_in_any_field_of_a_saved_map(capsys):
     fields = {"id": code, "op_type": code, "fate": code, "kernels": (code,), "rules": (code,)}
     node = dataclasses.replace(everything()["explanation"], **fields)
     console.show(tables.nodes([node]))
-    console.show(tables.diff(everything()["diff"], (code, "B")))
+    console.show(tables.diff(dataclasses.replace(everything()["diff"], _targets=(code, "cpu"))))
     shown = capsys.readouterr().out
     assert shown.count(r"\x1b[2J[/b]") == 5
     assert "\x1b" not in shown + repr(node) + repr(type(everything()["nodes"])([node]))
