@@ -20,6 +20,7 @@ class BodyImporter(Importer):
         self._outer, self._source = owner.importer, source
         # It has its own ledger until it is closed, so that a failed attempt leaves no trace.
         super().__init__(Graph(), self._outer.dialect, source.constants)
+        self.copies = owner.copies
         self.captured: dict[Value, Value] = {}  # outside -> inside
         self.glue = Context(self, owner.source)  # builds in the body, in the owner's name
 
@@ -36,6 +37,7 @@ class BodyImporter(Importer):
         tensors = [result for result in results if isinstance(result, Value)]
         if len(tensors) < len(results):
             raise NeedsHost("its subgraph returns something other than tensors")
+        self.sizes.require_stored(tensors)
         return tensors
 
     def close(self, outputs: list[Value], captures: Sequence[Value]) -> Graph:

@@ -15,6 +15,7 @@ from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.types import TensorType
+from jaxgraph.limits import exceeded, require_bytes
 from jaxgraph.ops.builder import Builder
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class Context(Builder):
     def __init__(self, importer: Importer, source: SourceNode) -> None:
         super().__init__(importer.graph, source.origins)
         self.importer, self.source, self.opset = importer, source, source.opset
+        self.limits = importer.dialect.limits
+        self.copies = importer.copies  # how often what it builds is unrolled
         self._questions = 0
 
     def node(
@@ -73,7 +76,8 @@ class Context(Builder):
         node = super().node(op, inputs, attrs, types, bodies=bodies, like=like)
         if self.source.lineage:
             node.symbols.merge(self.source.symbols, riding=True)
-        self.importer.known.learn(node)
+        if self.importer.sizes.admit(node, self.source):
+            self.importer.known.learn(node)
         return node
 
     def wants(self, output: int) -> bool:
@@ -120,6 +124,15 @@ class Context(Builder):
     def require(self, condition: bool, complaint: str) -> None:
         if not condition:
             raise Error(complaint)
+
+    def require_room(self, subject: str, shape: Iterable[int], dtype: Any) -> None:
+        """For what is no node's result, or is allocated before there is a node."""
+        require_bytes(self.limits, subject, TensorType(dtype, shape))
+
+    def require_nodes(self, count: int) -> None:
+        """Before it unrolls something that a shape or an attribute counts."""
+        if (total := self.copies * count) > self.limits.nodes:
+            raise exceeded(self.limits, "nodes", f"it unrolls to {total:,} nodes")
 
     def reshaped(self, x: Value, shape: Iterable[int]) -> Value:
         """`reshape`, unless the shape is already right."""

@@ -20,6 +20,7 @@ from jaxgraph.converters.source import SourceModel
 from jaxgraph.converters.tensors import TensorReader
 from jaxgraph.converters.wire import MalformedError, split_weights
 from jaxgraph.errors import Error
+from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -30,7 +31,10 @@ class _Content(NamedTuple):
     is_binary: bool = False
 
 
-def read_model(source: Source, opaque: Container[tuple[str, str]] = ()) -> SourceModel:
+@exhaustion_as_error
+def read_model(
+    source: Source, opaque: Container[tuple[str, str]] = (), limits: Limits = DEFAULT_LIMITS
+) -> SourceModel:
     """Local functions are inlined, but for the (domain, name) pairs in `opaque`."""
     path: Path | None = None
     if isinstance(source, onnx.ModelProto):
@@ -44,7 +48,7 @@ def read_model(source: Source, opaque: Container[tuple[str, str]] = ()) -> Sourc
         raise Error(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if not content.proto.HasField("graph"):
         raise Error(f"{path or 'the data'} is not an ONNX model, or is cut off: it has no graph")
-    model = parse_model(content.proto, TensorReader(path), content.weights, opaque)
+    model = parse_model(content.proto, TensorReader(path, limits), content.weights, opaque, limits)
     return dataclasses.replace(model, path=path) if content.is_binary else model
 
 
@@ -85,4 +89,9 @@ def _read(file: BinaryIO, subject: str, suffix: str) -> _Content:
         message, weights = split_weights(file)
         return _Content(onnx.ModelProto.FromString(message), weights, is_binary=True)
     except (MalformedError, DecodeError) as error:
+        if "MaxDepth" in str(error):
+            raise Error(
+                f"{subject} is nested deeper than protobuf reads, which is about 32 subgraphs. "
+                "No limit of jaxgraph's changes that."
+            ) from None
         raise Error(f"{subject} is not an ONNX model: {error}") from None

@@ -30,7 +30,7 @@ def expand_schema_function(c: Context, /, *inputs: Item, **attrs: Any) -> Inline
     for attribute in schema.attributes.values():
         if attribute.default_value.type:
             function.attribute_proto.append(attribute.default_value)
-    return Inline(inline_function(node, function))
+    return Inline(inline_function(node, function, c.limits))
 
 
 def _body(schema: Any, node: SourceNode, inputs: tuple[Item, ...]) -> bytes:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper, shape_inference
 
 from jaxgraph.converters.registry import find_schema
 from jaxgraph.converters.source import SourceNode
+from jaxgraph.converters.tensors import LARGEST_LITERAL, declared_type
 from jaxgraph.errors import Error
+from jaxgraph.ir.types import TensorType
+from jaxgraph.limits import Limits, exhaustion, require_bytes
+
+# An evaluator may hold a whole forest of trees, so it goes with its model.
+_evaluators: weakref.WeakKeyDictionary[SourceNode, Any] = weakref.WeakKeyDictionary()
 
 
 def can_evaluate(node: SourceNode) -> bool:
@@ -31,21 +38,53 @@ def evaluate(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
     try:
         results = _evaluator(node).run(None, feed)
     except Exception as error:
-        raise Error(f"{node} failed on the host: {error}") from error
+        raise Error(f"{node} failed on the host: {exhaustion(error) or error}") from error
     return [_normalized(result) for result in results]
 
 
-@functools.lru_cache(maxsize=1024)
+def require_room(node: SourceNode, inputs: Sequence[Any], limits: Limits) -> None:
+    """Refuses the results that ONNX's shape inference can tell to be too large."""
+    for inferred in map(declared_type, _inferred_types(node, inputs)):
+        if inferred.dtype is not None and inferred.shape:
+            shape = [dim if isinstance(dim, int) else 1 for dim in inferred.shape]
+            require_bytes(limits, f"{node}: a result", TensorType(inferred.dtype, shape))
+
+
+def _inferred_types(node: SourceNode, inputs: Sequence[Any]) -> list[onnx.TypeProto]:
+    schema = find_schema(node.domain, node.op_type, node.opset)
+    # The ops of scikit-learn's domain have large attributes, and results no larger than those.
+    if schema is None or node.domain or not all(hasattr(each, "dtype") for each in inputs):
+        return []
+    types, data = {}, {}
+    try:
+        for name, array in zip(filter(None, node.inputs), inputs, strict=True):
+            element = helper.np_dtype_to_tensor_dtype(array.dtype)
+            types[name] = helper.make_tensor_type_proto(element, array.shape)
+            if array.dtype != np.object_ and array.ndim < 2 and array.size <= LARGEST_LITERAL:
+                data[name] = numpy_helper.from_array(np.asarray(array))
+        opsets = [helper.make_opsetid("", node.opset)]
+        found = shape_inference.infer_node_outputs(
+            schema, node.to_proto(), types, data, None, opsets
+        )
+    except Exception:  # its errors have no common base, and `evaluate` says what is wrong
+        return []
+    return list(found.values())
+
+
 def _evaluator(node: SourceNode) -> Any:
+    return _evaluators.get(node) or _evaluators.setdefault(node, _new_evaluator(node))
+
+
+def _new_evaluator(node: SourceNode) -> Any:
     from onnx.reference import ReferenceEvaluator  # slow to import, and rarely needed
 
     from jaxgraph.converters.host_ops import OWN_OPS
 
     def untyped(names: tuple[str, ...]) -> list[onnx.ValueInfoProto]:
-        return [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+        return [helper.make_empty_tensor_value_info(name) for name in names if name]
 
     inputs = untyped(tuple(dict.fromkeys(node.inputs)))
-    graph = onnx.helper.make_graph([node.to_proto()], "host", inputs, untyped(node.outputs))
+    graph = helper.make_graph([node.to_proto()], "host", inputs, untyped(node.outputs))
     return ReferenceEvaluator(graph, opsets=dict(node.opsets), new_ops=OWN_OPS)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxgraph.converters.ops.control import counter_shape
 from jaxgraph.converters.source import Declared, SourceNode
 from jaxgraph.errors import Error
+from jaxgraph.limits import Limits, exceeded
 
 Body = Callable[..., list[Any]]
 
@@ -21,6 +23,28 @@ def drive(node: SourceNode, inputs: list[Any], body: Body) -> list[Any]:
         return _DRIVERS[node.op_type](node, inputs, body)
     except ValueError as error:  # from NumPy, for shapes that do not go together
         raise Error(f"{node}: {error}") from error
+
+
+def bounded(node: SourceNode, body: Body, limits: Limits) -> Body:
+    """`body`, for one run of the node. It refuses to go on once a scan output is too large."""
+    if node.op_type == "SequenceMap":  # its results stay separate tensors
+        return body
+    # A Loop's body returns the condition and the state first, and a Scan's the state.
+    carried = max(len(node.inputs), 2) - 1
+    if node.op_type == "Scan":
+        carried = len(node.inputs) - node.attrs["num_scan_inputs"]
+    sizes = Counter[int]()
+
+    def step(*arguments: Any) -> list[Any]:
+        results = body(*arguments)
+        for column, row in enumerate(results[carried:]):
+            sizes[column] += getattr(row, "nbytes", 0)
+            if sizes[column] > limits.bytes:
+                fact = f"{node}: a scan output has grown to {sizes[column]:,} bytes"
+                raise exceeded(limits, "bytes", fact)
+        return results
+
+    return step
 
 
 def _loop(node: SourceNode, inputs: list[Any], body: Body) -> list[Any]:

@@ -20,6 +20,7 @@ from jaxgraph.converters.context import (
 from jaxgraph.converters.known import KnownValues
 from jaxgraph.converters.registry import present
 from jaxgraph.converters.schemas import check_operands
+from jaxgraph.converters.sizes import Sizes
 from jaxgraph.converters.source import SourceNode
 from jaxgraph.converters.support import Dialect
 from jaxgraph.errors import Error
@@ -28,6 +29,7 @@ from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.edit import sweep
 from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.ir.ledger import Reason
+from jaxgraph.limits import exhaustion
 
 
 class NodeError(Error):
@@ -47,7 +49,8 @@ class Importer:
         self.graph, self.dialect, self.answers = graph, dialect, answers or {}
         self.constants = dict(constants)  # each becomes a node when it is first read
         self.items: dict[str, Item] = {}
-        self.known = KnownValues()
+        self.known, self.sizes = KnownValues(), Sizes(dialect.limits)
+        self.copies = 1  # more in a body that its owner unrolls
 
     def read(self, name: str) -> Item:
         if name and name not in self.items:
@@ -84,6 +87,11 @@ class Importer:
             raise
         except Error as error:
             raise NodeError(f"{node}: {error}") from error
+        except (MemoryError, RuntimeError) as error:
+            # A RecursionError goes on to where there is room to report it.
+            if isinstance(error, RecursionError) or not (reason := exhaustion(error)):
+                raise
+            raise NodeError(f"{node}: {reason}") from error
         self.account_for(node)
         if isinstance(results, Inline):
             context.abandon()
@@ -102,6 +110,7 @@ class Importer:
 
     def finish(self, outputs: list[Value]) -> Graph:
         """Close the graph, and drop the shape arithmetic that became attributes."""
+        self.sizes.require_stored(outputs)
         self.graph.outputs = outputs
         nodes = [node for node in self.graph if node.outputs and node.outputs[0] in self.known]
         sweep(nodes, "folded", "import")
@@ -121,7 +130,7 @@ class Importer:
         inputs = [self.read(name) for name in present(node.inputs)]
         if not converter.is_custom:
             check_operands(node, inputs)
-        if not converter.structural:
+        if not converter.structural and set(map(type, inputs)) != {Value}:
             if any(is_on_host(item) for item in inputs):
                 raise NeedsHost("it reads strings or a map")
             for name, item in zip(node.inputs, inputs, strict=False):

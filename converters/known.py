@@ -25,7 +25,11 @@ class KnownValues:
     def learn(self, node: Node) -> None:
         if node.is_constant:
             self._constants[node.output] = node.attrs["value"]
-        elif not node.bodies and not OPS[node.op].random and all(v in self for v in node.inputs):
+        elif (
+            not node.bodies
+            and not OPS[node.op].random
+            and all(map(self._constants.__contains__, node.inputs))
+        ):
             operands = [self._constants[value] for value in node.inputs]
             self._constants.update(zip(node.outputs, recipes_for(node, operands), strict=True))
 

@@ -20,7 +20,7 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
-from jaxgraph.converters.parse import attribute_value
+from jaxgraph.converters.attributes import attribute_value
 from jaxgraph.converters.source import SourceNode
 from jaxgraph.errors import Error
 
@@ -47,14 +47,17 @@ class Converter:
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
+    @functools.cached_property
+    def _takes_any(self) -> bool:
+        return any(each.kind is each.VAR_KEYWORD for each in self._signature.parameters.values())
+
     def arguments(self, node: SourceNode) -> dict[str, Any]:
         """The keywords to call the function with. Raises if the node does not fit it."""
         parameters = self._signature.parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         defaults = _defaults(node.domain, node.op_type, node.opset)
         keywords = {}
         for name, value in {**defaults, **node.attrs}.items():
-            if takes_any or name in parameters:
+            if self._takes_any or name in parameters:
                 keywords[name] = value
             elif name not in defaults or value != defaults[name]:
                 raise Error(f"the attribute {name!r} is not supported")
@@ -105,7 +108,9 @@ def converts(
 
 def present(names: tuple[str, ...]) -> tuple[str, ...]:
     """Without the absent ones at the end."""
-    return names[: max((i + 1 for i, name in enumerate(names) if name), default=0)]
+    while names and not names[-1]:
+        names = names[:-1]
+    return names
 
 
 @functools.cache

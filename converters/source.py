@@ -38,7 +38,7 @@ class Declared:
         return f"{dtype}[{', '.join(map(str, dims))}]"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class SourceNode:
     """An absent optional input or output has the empty name."""
 

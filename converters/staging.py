@@ -25,6 +25,7 @@ from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.ir.ledger import Reason
 from jaxgraph.ir.types import TensorType
+from jaxgraph.limits import exhaustion_as_error, require_bytes
 
 # The type of a run-time value: a tensor's, a sequence's as a tuple, ON_HOST, or None.
 DataType = Any
@@ -132,6 +133,7 @@ class ImportedStage:
     rest: Frontier | None
 
 
+@exhaustion_as_error
 @collector_paused()
 def import_stage(
     frontier: Frontier, types: Mapping[str, DataType], answers: Answers, dialect: Dialect
@@ -177,6 +179,7 @@ class _StageImporter(Importer):
             return [self._input(each, name, (*path, i)) for i, each in enumerate(type)]
         if not isinstance(type, TensorType):
             return type
+        require_bytes(self.dialect.limits, f"the input {name!r}", type)
         self.slots.append((name, path))
         return self.graph.add_input(type)
 

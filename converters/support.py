@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -16,6 +16,7 @@ from jaxgraph.converters.registry import CONVERTERS, Converter
 from jaxgraph.converters.schemas import check_node
 from jaxgraph.converters.source import SourceNode, walk
 from jaxgraph.errors import Error
+from jaxgraph.limits import DEFAULT_LIMITS, Limits
 from jaxgraph.ops.custom import BoundFunction
 
 if TYPE_CHECKING:
@@ -28,9 +29,16 @@ NO_LOWERING = "the op has no lowering to XLA"
 class Dialect:
     """The ops that one model may use: ours, and the user's own by (domain, op type)."""
 
-    def __init__(self, custom_ops: Mapping[tuple[str, str], Callable[..., Any]]) -> None:
+    limits = DEFAULT_LIMITS
+
+    def __init__(
+        self,
+        custom_ops: Mapping[tuple[str, str], Callable[..., Any]],
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> None:
         import jaxgraph.converters.ops  # noqa: F401  (registers the converters, which import this)
 
+        self.limits = limits
         self._converters = CONVERTERS | {
             key: Converter(functools.partial(_call_custom, function), is_custom=True)
             for key, function in custom_ops.items()
@@ -79,8 +87,11 @@ class Dialect:
     def require_support(self, nodes: Iterable[SourceNode]) -> None:
         """Raises one error that lists everything that cannot run."""
         ids = defaultdict(list)
+        complaints: dict[Hashable, str | None] = {}  # a model repeats a few forms many times
         for node in walk(nodes):
-            if complaint := self.complaint(node):
+            if (form := _form(node)) not in complaints:
+                complaints[form] = self.complaint(node)
+            if complaint := complaints[form]:
                 ids[node.op_type, node.domain or "ai.onnx", node.opset, complaint].append(node.id)
         lines = [
             f"  {op_type} ({domain} opset {opset}) at {_some(names)}: {complaint}"
@@ -88,6 +99,13 @@ class Dialect:
         ]
         if lines:
             raise Error("\n".join(["the model has nodes that cannot run:", *lines]))
+
+
+def _form(node: SourceNode) -> Hashable:
+    """All that a complaint about the node depends on."""
+    attributes = *node.attrs, *[each.SerializeToString() for each in node.raw_attrs]
+    given = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
+    return node.domain, node.op_type, node.opset, attributes, given
 
 
 def _some(ids: list[str]) -> str:

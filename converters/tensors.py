@@ -15,7 +15,8 @@ from jaxgraph.converters.external import ExternalData
 from jaxgraph.converters.source import Declared
 from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant, Initializer, Literal
-from jaxgraph.ir.types import is_float, is_integer
+from jaxgraph.ir.types import TensorType, is_float, is_integer
+from jaxgraph.limits import DEFAULT_LIMITS, Limits, require_bytes
 
 LARGEST_LITERAL = 1024  # elements
 _XLA_ALIGNMENT = 64
@@ -69,8 +70,8 @@ def _bits(dtype: np.dtype) -> int:
 class TensorReader:
     """Reads the tensors of one model, whose file, if it has one, is at `path`."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._external = ExternalData(path)
+    def __init__(self, path: Path | None = None, limits: Limits = DEFAULT_LIMITS) -> None:
+        self._external, self._limits = ExternalData(path), limits
 
     def read(self, tensor: TensorProto, raw: np.ndarray | None = None) -> np.ndarray:
         """`raw` is the tensor's `raw_data`, if that was lifted out of the message."""
@@ -103,6 +104,8 @@ class TensorReader:
     def read_sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
         values, shape = self.read(tensor.values), tuple(tensor.dims)
         indices = self.read(tensor.indices) if values.size else np.empty(0, np.int64)
+        subject = f"the sparse tensor {tensor.values.name!r}"
+        require_bytes(self._limits, subject, TensorType(values.dtype, shape))
         try:
             if values.ndim != 1 or indices.shape[:1] != values.shape or indices.ndim > 2:
                 raise ValueError(f"its values are {values.shape} and its indices {indices.shape}")
@@ -113,6 +116,6 @@ class TensorReader:
             is_text = values.dtype == np.object_
             dense = np.full(shape, "", object) if is_text else np.zeros(shape, values.dtype)
             dense.reshape(-1)[indices] = values
-        except (ValueError, IndexError, MemoryError) as error:
-            raise Error(f"the sparse tensor {tensor.values.name!r} is invalid: {error}") from None
+        except (ValueError, IndexError) as error:
+            raise Error(f"{subject} is invalid: {error}") from None
         return dense

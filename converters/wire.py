@@ -42,12 +42,12 @@ def split_weights(file: BinaryIO) -> tuple[bytes, dict[int, np.ndarray]]:
         kept = []
         for field in _fields(file, start, end):
             is_on_path = field.number == _PATH_TO_WEIGHTS[depth]
-            if is_on_path and depth < 2:
+            is_large = field.end - field.payload >= _LARGE
+            if is_on_path and (depth == 0 or (depth == 1 and is_large)):
                 inner = without_weights(field.payload, field.end, depth + 1)
                 kept += [_varint(_PATH_TO_WEIGHTS[depth] << 3 | _DELIMITED), _varint(len(inner))]
                 kept.append(inner)
-                initializers_seen += depth == 1
-            elif is_on_path and field.end - field.payload >= _LARGE:
+            elif is_on_path and is_large:
                 weights[initializers_seen] = data = aligned_bytes(field.end - field.payload)
                 file.seek(field.payload)
                 if file.readinto(data) != data.size:  # type: ignore[attr-defined]
@@ -55,6 +55,7 @@ def split_weights(file: BinaryIO) -> tuple[bytes, dict[int, np.ndarray]]:
             else:
                 file.seek(field.start)
                 kept.append(file.read(field.end - field.start))
+            initializers_seen += is_on_path and depth == 1
         return b"".join(kept)
 
     return without_weights(0, file.seek(0, io.SEEK_END), 0), weights

@@ -12,6 +12,7 @@ from jaxgraph.errors import Error, PerformanceWarning
 
 if TYPE_CHECKING:
     from jaxgraph.converters.export.weights import write_weights
+    from jaxgraph.limits import Limits
     from jaxgraph.model import Model, load
     from jaxgraph.program import Program
     from jaxgraph.provenance.comparison import diff
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Error",
+    "Limits",
     "Model",
     "PerformanceWarning",
     "Program",
@@ -32,6 +34,7 @@ __all__ = [
 
 # Imported on first use, so that the command's help does not wait for JAX.
 _HOMES = {
+    "Limits": "limits",
     "Model": "model",
     "Program": "program",
     "SourceMap": "provenance.source_map",

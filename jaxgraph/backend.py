@@ -41,12 +41,13 @@ class _Prepared(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
-        """The keywords are those of `Model.compile`."""
+        """The keywords are those of `Model.compile`, and `limits`."""
         if not cls.supports_device(device):
             raise Error(f"the device {device!r} is not available")
         # ONNX's test runner passes its tolerances along.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return _Prepared(load(model), {"target": _TARGETS[device.removesuffix(":0")], **options})
+        loaded = load(model, limits=options.pop("limits", None))
+        return _Prepared(loaded, {"target": _TARGETS[device.removesuffix(":0")], **options})
 
     @classmethod
     def run_node(

@@ -10,9 +10,11 @@ import numpy as np
 from jaxgraph.converters.source import Declared
 from jaxgraph.errors import Error
 from jaxgraph.inputs import Interface
-from jaxgraph.ir.types import is_float
+from jaxgraph.ir.types import TensorType, is_float
+from jaxgraph.limits import exhaustion_as_error, require_bytes
 
 
+@exhaustion_as_error
 def complete(
     interface: Interface,
     given: Mapping[str, Any],
@@ -43,6 +45,7 @@ def complete(
             shape = tuple(size(name, axis, dim) for axis, dim in enumerate(declared.shape))
         if shape is None or declared.dtype is None:
             raise Error(f"input {name!r} is {declared}, which is too little to make up an example")
+        require_bytes(interface.limits, f"the input {name!r}", TensorType(declared.dtype, shape))
         numbers = (
             rng.standard_normal(shape) if is_float(declared.dtype) else rng.integers(2, size=shape)
         )

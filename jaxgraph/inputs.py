@@ -16,13 +16,14 @@ from jaxgraph.converters.source import Declared, SourceGraph
 from jaxgraph.converters.staging import DataType, type_of
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.types import TensorType, is_float
+from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 
 
 class Interface:
     """A model's inputs. One with an initializer may be left out, and so may an optional."""
 
-    def __init__(self, graph: SourceGraph) -> None:
-        self.declared = graph.inputs
+    def __init__(self, graph: SourceGraph, limits: Limits = DEFAULT_LIMITS) -> None:
+        self.declared, self.limits = graph.inputs, limits
         self.required = {k: v for k, v in graph.inputs.items() if k not in graph.constants}
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,6 +188,7 @@ def _always_fits(given: np.dtype, dtype: np.dtype) -> bool:
     return given.itemsize < dtype.itemsize and dtype.kind != "O" and np.can_cast(given, dtype)
 
 
+@exhaustion_as_error
 def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     is_text = array.dtype.kind in "OUS"
     if is_text != (dtype.kind == "O") or (array.dtype.kind in "cMm" and dtype.kind != "c"):

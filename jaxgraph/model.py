@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +21,7 @@ from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.functional import PureFunction
 from jaxgraph.inputs import Interface
 from jaxgraph.ir.printer import printable
+from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 from jaxgraph.options import Options
 from jaxgraph.program import Program
 from jaxgraph.rewrites.precision import require_matches
@@ -41,19 +41,26 @@ _PROGRAMS_KEPT = 32
 
 
 def load(
-    source: Source, *, custom_ops: Mapping[tuple[str, str], Callable[..., Any]] | None = None
+    source: Source,
+    *,
+    custom_ops: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
+    limits: Limits | None = None,
 ) -> Model:
     """Read a model from a path, from bytes or from an `onnx.ModelProto`. Compiles nothing.
 
     `custom_ops` maps (domain, op type) to a JAX function, which gets the node's inputs by position
     and its attributes by keyword. It takes the place of any other definition of that op.
+    `limits` says how much the model may ask for.
     """
+    limits = DEFAULT_LIMITS if limits is None else limits
+    if not isinstance(limits, Limits):
+        raise Error(f"limits must be a jaxgraph.Limits, not {limits!r}")
     ops = {}
     for key, function in (custom_ops or {}).items():
         if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
             raise Error(f"custom_ops maps (domain, op type) to a function, which {key!r} does not")
         ops["" if key[0] == "ai.onnx" else key[0], key[1]] = function
-    return Model(read_model(source, ops), Dialect(ops))
+    return Model(read_model(source, ops, limits), Dialect(ops, limits))
 
 
 class Model(Displayed):
@@ -61,11 +68,11 @@ class Model(Displayed):
 
     def __init__(self, source: SourceModel, dialect: Dialect) -> None:
         self._source, self._dialect = source, dialect
-        self._interface = Interface(source.graph)
-        self._weights = WeightStore()
+        self._interface = Interface(source.graph, dialect.limits)
+        self._weights = WeightStore(dialect.limits)
         self._programs: Cache[Program] = Cache(_PROGRAMS_KEPT)
         self._partitionings: Cache[Partitioning] = Cache(_PROGRAMS_KEPT)
-        self._entropy = functools.cache(Entropy)
+        self._entropies: dict[int | None, Entropy] = {}  # a seed's series outlives its programs
         self._is_supported = False
 
     def run(self, inputs: Mapping[str, Any], **compile_options: Any) -> dict[str, Any]:
@@ -150,6 +157,7 @@ class Model(Displayed):
 
         return diagnose(self, inputs, dims or {}, compile_options)
 
+    @exhaustion_as_error
     def verify(
         self,
         inputs: Mapping[str, Any] | None = None,
@@ -175,6 +183,7 @@ class Model(Displayed):
             raise Error("verify runs in one process: give it a mesh of this process's devices")
         return verify(self, inputs, reference, tolerance, progress, compile_options)
 
+    @exhaustion_as_error
     def to_jax(self, **compile_options: Any) -> tuple[PureFunction, dict[str, Any]]:
         """`fn, params`, where `fn(params, inputs, key=None)` gives `jax.Array`s by output name.
 
@@ -217,7 +226,8 @@ class Model(Displayed):
     def _program(self, types: dict[str, DataType], options: Options) -> Program:
         def make() -> Program:
             self._require_nodes(options.keep_float32)
-            stages = Stages(self._dialect, options, self._weights, self._entropy(options.seed))
+            entropy = self._entropies.setdefault(options.seed, Entropy(options.seed))
+            stages = Stages(self._dialect, options, self._weights, entropy)
             conflicts = self._interface.conflicts(types)
             try:
                 program = Program(self._source, self._interface, types, options, stages)

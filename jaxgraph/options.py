@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,9 @@ from jaxgraph.runtime.executable import Dump
 from jaxgraph.runtime.partitioning import Partitioning, Patterns, checked_patterns
 
 _PRECISIONS = ("highest", *HALF_TYPES)
+# Rules compare by identity, and some are made on first use. Two threads that each made their own
+# would each compile the same program.
+_making_rules = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,10 @@ class Options:
         if precision in HALF_TYPES:
             half = Policy(HALF_TYPES[precision], half_results=resolved.platform == "gpu", keep=keep)
         gpu = resolved if resolved.platform == "gpu" else None
-        passes = pipeline.passes(resolved.platform, optimize, disable, rules, half, gpu)
-        if partitioning:
-            passes = on_mesh.adapted(passes, partitioning.weight_split)
+        with _making_rules:
+            passes = pipeline.passes(resolved.platform, optimize, disable, rules, half, gpu)
+            if partitioning:
+                passes = on_mesh.adapted(passes, partitioning.weight_split)
         if dump_passes and dump_to is None:
             raise Error("dump_passes needs a folder to write to: give dump_to")
         dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)

@@ -24,6 +24,7 @@ from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
+from jaxgraph.limits import exhaustion_as_error
 from jaxgraph.options import Options
 from jaxgraph.provenance import trace
 from jaxgraph.provenance.build import CompiledStage, build
@@ -32,10 +33,12 @@ from jaxgraph.provenance.profile import Profile
 from jaxgraph.provenance.source_map import Explanation, Kernels, SourceMap
 from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime import host_arrays
+from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.sharded import readable
+from jaxgraph.stage import Caller, Stage, Stopwatch
 from jaxgraph.stage_report import log
-from jaxgraph.stages import Caller, Stage, Stages, Stopwatch
+from jaxgraph.stages import Stages
 
 if TYPE_CHECKING:
     from jaxgraph.debug.records import Dump
@@ -89,7 +92,10 @@ class Program(Displayed):
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """NumPy arrays by output name."""
         to_numpy = host_arrays.Taker() if self._first.is_whole_model else host_arrays.copied
-        return {name: _map_tensors(to_numpy, x) for name, x in self._execute(inputs).items()}
+        with exhaustion_as_error:
+            outputs = self._execute(inputs)
+            wait_for(outputs.values())
+            return {name: _map_tensors(to_numpy, x) for name, x in outputs.items()}
 
     @property
     def graph(self) -> Graph:
@@ -113,7 +119,8 @@ class Program(Displayed):
 
     def source_map(self) -> SourceMap:
         """Each kernel's ONNX nodes and each node's fate, in a form that can be saved."""
-        return self._source_map(tuple(stage.executable for stage in self._compiled_stages()))
+        stages = tuple(self._stages.latest.values())  # read once: other threads' runs change it
+        return self._source_map(tuple(s.executable for s in self._compiled_stages(stages)), stages)
 
     def kernels(self, pattern: str | None = None) -> Kernels:
         """The instructions that do work, or those whose name or whose node fits a glob."""
@@ -132,7 +139,7 @@ class Program(Displayed):
             raise Error(f"runs must be 1 or more, not {runs!r}")
 
         def run() -> None:
-            jax.block_until_ready(self._execute(inputs, _ProfilingCaller()))
+            wait_for(self._execute(inputs, _ProfilingCaller()).values())
 
         run()
         events, wall_seconds = trace.record(run, runs)
@@ -148,6 +155,7 @@ class Program(Displayed):
 
         return report(self, path, profile)
 
+    @exhaustion_as_error
     def to_onnx(self, path: PathLike | None = None) -> onnx.ModelProto:
         """The graph for the compiled shapes, after the rules that suit any target.
 
@@ -160,6 +168,7 @@ class Program(Displayed):
 
         return export(self._source, self._stages._dialect, self._types, rewrite, path)
 
+    @exhaustion_as_error
     def export(self) -> jax.export.Exported:
         """An artifact that holds the weights and the names, and runs without jaxgraph.
 
@@ -167,6 +176,7 @@ class Program(Displayed):
         """
         return jax_export.export(self._stages, self._first, self._start, self._types)
 
+    @exhaustion_as_error
     def dump(
         self,
         inputs: Mapping[str, Any],
@@ -192,11 +202,16 @@ class Program(Displayed):
         count = f"{partitioning.mesh.size} x " if partitioning else ""
         return f"<Program for {count}{self._options.target.name} ({shortened(printable(inputs))})>"
 
-    def _compiled_stages(self) -> list[Stage]:
-        stages = [stage for stage in list(self._stages.latest.values()) if not stage.is_empty]
-        return stages or [self._first]
+    def _compiled_stages(self, among: tuple[Stage, ...] = ()) -> list[Stage]:
+        stages = among or tuple(self._stages.latest.values())
+        return [stage for stage in stages if not stage.is_empty] or [self._first]
 
-    def _source_map(self, executables: tuple[Executable, ...]) -> SourceMap:
+    def _source_map(
+        self, executables: tuple[Executable, ...], stages: tuple[Stage, ...] = ()
+    ) -> SourceMap:
+        stages = stages or tuple(self._stages.latest.values())
+
+        @exhaustion_as_error
         def make() -> SourceMap:
             return build(
                 [CompiledStage(e.graph, e.scopes, e.unoptimized_hlo, e.hlo) for e in executables],
@@ -206,7 +221,6 @@ class Program(Displayed):
                 self._options.target.name,
             )
 
-        stages = tuple(self._stages.latest.values())
         return self._maps.get((stages, executables), make)
 
     def _text(self, text_of: Callable[[Stage], str]) -> str:

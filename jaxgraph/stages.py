@@ -7,16 +7,14 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgraph import progress
 from jaxgraph.cache import Cache
 from jaxgraph.converters import host, host_loops
-from jaxgraph.converters.source import SourceNode
 from jaxgraph.converters.staging import (
     Answers,
     DataType,
@@ -25,57 +23,27 @@ from jaxgraph.converters.staging import (
     ImportedStage,
     answers_key,
     import_stage,
-    select,
     types_of,
 )
 from jaxgraph.converters.support import Dialect
 from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.ir.graph import Graph
+from jaxgraph.limits import exhaustion_as_error
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.options import Options
 from jaxgraph.rewrites.pipeline import optimize
+from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.sharded import ShardedExecutable
 from jaxgraph.runtime.weights import WeightStore
-from jaxgraph.stage_report import StageReport, log
+from jaxgraph.stage import Caller, Stage, Stopwatch, gather
+from jaxgraph.stage_report import log
+
+__all__ = ["Caller", "Stage", "Stages", "Stopwatch", "gather", "require_one_stage"]
 
 _STAGES_KEPT = 256
 _VARIANTS_BEFORE_WARNING = 8
-
-
-class Stage:
-    def __init__(
-        self, imported: ImportedStage, executable: Executable, seconds: dict[str, float]
-    ) -> None:
-        self.imported, self.executable, self._seconds = imported, executable, seconds
-        self.is_whole_model = imported.rest is None and not imported.host_nodes
-        # A stage that only hands its inputs to the host needs no XLA program.
-        only_forwards = all(value.producer is None for value in imported.graph.outputs)
-        self.is_empty = only_forwards and not self.is_whole_model
-
-    def compute(self, values: dict[str, Any], entropy: Entropy, caller: Caller) -> Answers:
-        """Run the XLA part. Adds its results to `values`, and returns the deciding values."""
-        imported = self.imported
-        arrays = [select(values.__getitem__, slot) for slot in imported.inputs]
-        if self.is_empty:
-            outputs = tuple(arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs)
-        else:
-            keys = entropy.next_keys() if self.executable.is_random else None
-            outputs = caller.in_xla(self, arrays, keys)
-        values.update(imported.strings)
-        for name, result in imported.results.items():
-            values[name] = gather(result, outputs)
-        return {question: np.array(outputs[i]) for question, i in imported.questions.items()}
-
-    def report(self) -> StageReport:
-        return StageReport.of(self.imported, self.executable, self._seconds)
-
-
-def gather(result: Any, outputs: tuple[Any, ...]) -> Any:
-    if isinstance(result, list):
-        return [gather(each, outputs) for each in result]
-    return None if result is None else outputs[result]
 
 
 def require_one_stage(stage: ImportedStage) -> None:
@@ -83,36 +51,6 @@ def require_one_stage(stage: ImportedStage) -> None:
     causes += [f"node {id!r}: a shape depends on data" for id in dict(list(stage.questions))]
     if causes or stage.strings:
         raise Error(f"the model is not one JAX function: {'; '.join(causes) or 'it has strings'}")
-
-
-class Caller:
-    """Makes the calls of a run. A subclass can measure them, or make them differently."""
-
-    def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
-        return stage.executable(arrays, keys)
-
-    def on_host(self, node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
-        return host.evaluate(node, inputs)
-
-    def drive(self, node: SourceNode, inputs: list[Any], body: host_loops.Body) -> list[Any]:
-        return host_loops.drive(node, inputs, body)
-
-
-class Stopwatch(Caller):
-    """Waits for each stage, in order to time it."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[Stage, float] = {}
-        self.calls: collections.Counter[Stage] = collections.Counter()
-
-    def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
-        start = time.perf_counter()
-        outputs = jax.block_until_ready(super().in_xla(stage, arrays, keys))
-        seconds = time.perf_counter() - start
-        log.info("%s: run time: %.3f ms", stage.executable.name, seconds * 1e3)
-        self.seconds[stage] = self.seconds.get(stage, 0) + seconds
-        self.calls[stage] += 1
-        return outputs
 
 
 class Stages:
@@ -134,7 +72,7 @@ class Stages:
         self, frontier: Frontier, types: Mapping[str, DataType], answers: Answers, cause: str = ""
     ) -> Stage:
         def make() -> Stage:
-            with progress.compiling() as begin:
+            with exhaustion_as_error, progress.compiling() as begin:
                 return self._compile(frontier, types, answers, cause, begin)
 
         key = frontier.key, tuple(types[name] for name in frontier.inputs), answers_key(answers)
@@ -142,6 +80,7 @@ class Stages:
         self.latest[frontier.position, *frontier.answers, *answers] = stage
         return stage
 
+    @exhaustion_as_error
     def run(
         self, stage: Stage, frontier: Frontier, values: dict[str, Any], caller: Caller
     ) -> list[Any]:
@@ -159,7 +98,7 @@ class Stages:
             stage = self.get(rest, types_of(values), answers, cause)
 
     def _run_on_host(self, node: HostNode, values: dict[str, Any], caller: Caller) -> None:
-        source = node.source
+        source, limits = node.source, self._dialect.limits
 
         def read(name: str) -> Any:
             constant = node.constants.get(name)
@@ -171,13 +110,17 @@ class Stages:
             given = {**values, **dict(zip(source.subgraphs[0].inputs, arguments, strict=False))}
             inputs = {name: given[name] for name in node.body.inputs}
             stage = self.get(node.body, types_of(inputs), {}, source.id)
-            return self.run(stage, node.body, inputs, caller)
+            wait_for(results := self.run(stage, node.body, inputs, caller))
+            return results
 
         if source.subgraphs:
-            results = caller.drive(source, list(map(read, source.inputs)), run_body)
+            body = host_loops.bounded(source, run_body, limits)
+            results = caller.drive(source, list(map(read, source.inputs)), body)
             values.update(zip(source.outputs, results, strict=False))
         else:
-            results = caller.on_host(source, [read(name) for name in source.inputs if name])
+            operands = [read(name) for name in source.inputs if name]
+            host.require_room(source, operands, limits)
+            results = caller.on_host(source, operands)
             values.update(zip(filter(None, source.outputs), results, strict=True))
 
     def _compile(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxgraph.converters.context import Context
 from jaxgraph.converters.ops.elementwise import require_broadcast, widened
 from jaxgraph.converters.registry import converts
+from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
 _WITHOUT_ATTRIBUTES = {
@@ -95,6 +97,28 @@ def gated(
         return c.mul(swish(c, gate, alpha=alpha), x)
     activated = gelu(c, widened(c, gate), approximate=approximate)
     return c.as_type(c.mul(activated, widened(c, x)), x.dtype)
+
+
+def fused_activation(c: Context, x: Value, name: str, parameters: Sequence[float | None]) -> Value:
+    """What ONNX Runtime has folded into a convolution or a matrix product."""
+    match name, *parameters:
+        case ("Relu" | "Sigmoid" | "Softplus" | "Tanh", *_):
+            return c.emit(name.lower(), x)
+        case ("Softsign", *_):
+            return softsign(c, x)
+        case ("LeakyRelu", float(slope), *_):
+            return leaky_relu(c, x, alpha=slope)
+        case ("ThresholdedRelu", float(threshold), *_):
+            return thresholded_relu(c, x, alpha=threshold)
+        case ("Elu", float(depth), *_):
+            return elu(c, x, alpha=depth)
+        case ("Selu", float(depth), float(gain)):
+            return elu(c, x, alpha=depth, gamma=gain)
+        case ("HardSigmoid", float(slope), float(offset)):
+            return hard_sigmoid(c, x, alpha=slope, beta=offset)
+        case ("Clip", float(low), float(high)):
+            return c.min(c.max(x, low), high)
+    raise Error(f"the activation {name!r} is not supported, or lacks a parameter")
 
 
 @converts("Softmax", "LogSoftmax")

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgraph.converters.bodies import BodyImporter
 from jaxgraph.converters.context import Context, Inline, Item, NeedsHost
+from jaxgraph.converters.ops.shape import crop
 from jaxgraph.converters.parse import alias
 from jaxgraph.converters.registry import converts, present
 from jaxgraph.converters.source import Declared, SourceGraph, walk
@@ -142,6 +143,7 @@ def _scan_node(
     results: list[Value],
     length: int,
 ) -> Values:
+    c.require_room("the list of its iteration numbers", [length], np.int64)
     captures = list(importer.captured)
     types = [value.type for value in state]
     types += [TensorType(row.dtype, (length, *row.shape)) for row in results[len(state) :]]
@@ -196,10 +198,13 @@ def _batched_scan(
     """Opset 8: everything has a batch axis in front, and each row may have its own length."""
     lengths, *tensors = inputs
     batch, longest = tensors[-1].shape[:2]
+    c.require_nodes(batch * (1 + len(list(walk(body.nodes)))))
+    c.copies *= batch
     by_row = []
     for row, length in enumerate([longest] * batch if lengths is None else c.ints(lengths)):
+        c.require(0 <= length <= longest, f"the length {length} is not within {longest}")
         items = [c.gather(tensor, np.int64(row), axis=0) for tensor in tensors]
-        scanned = [c.gather(item, np.arange(length), axis=0) for item in items[-count:]]
+        scanned = [crop(c, item, {0: (0, length)}) for item in items[-count:]]
         results = list(_scan_rows(c, items[:-count], _reverse(c, scanned, directions), body))
         for i in range(len(items) - count, len(results)):
             padding = c.full((longest - length, *results[i].shape[1:]), 0, results[i].dtype)

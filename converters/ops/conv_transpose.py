@@ -103,6 +103,10 @@ def _with_zero_taps(c: Context, kernel: Value, axis: int, stride: int, dilation:
     length = math.ceil(((taps - 1) * dilation + 1) / stride) * stride
     if length == taps:
         return kernel
+    spread = *kernel.shape[:axis], length, *kernel.shape[axis + 1 :]
+    c.require_room("its dilated kernel", spread, kernel.dtype)
+    c.require_room("a table of its taps", [length], np.int64)
+    c.require_nodes(math.ceil(length / taps))
     tap, offset = np.divmod(np.arange(length), dilation)
     is_real = ((offset == 0) & (tap < taps)).reshape(-1, *(1,) * (kernel.rank - axis - 1))
     # Repeated and masked, not padded: only an op that is no larger than its operands is folded.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxgraph.converters.context import Context
+from jaxgraph.converters.ops.activation import fused_activation
 from jaxgraph.converters.ops.normalization import widened
 from jaxgraph.converters.registry import converts
-from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
 Ints = Sequence[int] | None
@@ -68,6 +68,8 @@ def window_attributes(
             after = max(after, last_start + span - size - before)
         c.require(size + before + after >= span, f"a window of {span} does not fit in {size}")
         explicit.append((before, after))
+    padded = [size + sum(pad) for size, pad in zip(spatial, explicit, strict=True)]
+    c.require_room("the map of its padded input", padded, bool)
     return {"strides": strides, "pads": explicit, "dilations": dilations}
 
 
@@ -124,18 +126,7 @@ def fused_conv(
     if residual is not None:
         c.require(residual.shape == y.shape, f"cannot add {residual.type} to {y.type}")
         y = c.add(y, residual)
-    match (activation, *activation_params):
-        case ("",):
-            return y
-        case ("Relu" | "Sigmoid" | "Tanh",):
-            return c.emit(activation.lower(), y)
-        case ("LeakyRelu", slope):
-            return c.where(c.less(y, 0), c.mul(y, slope), y)
-        case ("Clip", low, high):
-            return c.min(c.max(y, low), high)
-        case ("HardSigmoid", slope, offset):
-            return c.min(c.max(c.add(c.mul(y, slope), offset), 0), 1)
-    raise Error(f"the activation {activation!r} with {list(activation_params)} is not supported")
+    return fused_activation(c, y, activation, activation_params) if activation else y
 
 
 @converts("CausalConvWithState")

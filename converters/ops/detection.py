@@ -18,6 +18,7 @@ def _require_regions(c: Context, x: Value, rois: Value, columns: int, size: Sequ
     c.require(x.rank == 4, f"expected images of rank 4, not {x.type}")
     c.require(rois.shape[1:] == (columns,), f"expected rows of {columns}, not {rois.type}")
     c.require(len(size) == 2 and min(size) > 0, f"cannot pool to the size {list(size)}")
+    c.require_room("the result", (max(rois.shape[0], 1), max(x.shape[1], 1), *size), x.dtype)
 
 
 @converts("RoiAlign")

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from jaxgraph.converters.context import Context
-from jaxgraph.converters.ops import activation as activations
+from jaxgraph.converters.ops.activation import fused_activation
 from jaxgraph.converters.ops.linalg import gemm
 from jaxgraph.converters.registry import converts
-from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
 
@@ -83,19 +82,5 @@ def fused_gemm(
     transB: int = 0,
 ) -> Value:
     y = gemm(c, a, b, addend, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    match activation, activation_alpha, activation_beta, activation_gamma:
-        case ("Relu" | "Sigmoid" | "Softplus" | "Tanh", *_):
-            return c.emit(activation.lower(), y)
-        case ("Softsign", *_):
-            return activations.softsign(c, y)
-        case ("LeakyRelu", float(slope), *_):
-            return activations.leaky_relu(c, y, alpha=slope)
-        case ("ThresholdedRelu", float(threshold), *_):
-            return activations.thresholded_relu(c, y, alpha=threshold)
-        case ("Elu", float(depth), *_):
-            return activations.elu(c, y, alpha=depth)
-        case ("Selu", float(depth), _, float(gain)):
-            return activations.elu(c, y, alpha=depth, gamma=gain)
-        case ("HardSigmoid", float(slope), float(offset), _):
-            return activations.hard_sigmoid(c, y, alpha=slope, beta=offset)
-    raise Error(f"the activation {activation!r} is not supported, or lacks a parameter")
+    second = activation_gamma if activation == "Selu" else activation_beta
+    return fused_activation(c, y, activation, [activation_alpha, second])

@@ -95,7 +95,7 @@ def group_normalization(
         c.require(vector.shape == (count,), f"needs {count} values, not {vector.type}")
         if count == x.shape[1]:
             return vector
-        return c.gather(vector, np.arange(count).repeat(x.shape[1] // count), axis=0)
+        return c.repeat(vector, axis=0, count=x.shape[1] // count)
 
     operands = _stashed(c, x, stash_type), per_channel(scale), per_channel(bias)
     y = c.group_norm(*operands, groups=num_groups, epsilon=epsilon, channels_last=False)

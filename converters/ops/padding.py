@@ -28,6 +28,10 @@ def pad_or_crop(
         else:
             bounds[axis], pads[axis] = (0, 0), (extent, 0)
     kept = crop(c, x, bounds)
+    if mode == "reflect":  # JAX traces each reflection
+        growth = list(zip(kept.shape, map(sum, pads), strict=True))
+        c.require_room("the result", map(sum, growth), x.dtype)
+        c.require_nodes(sum(added // (extent - 1) for extent, added in growth if extent > 1))
     return c.pad(kept, fill, pads=pads, mode=mode) if any(map(any, pads)) else kept
 
 

@@ -48,6 +48,12 @@ def average_pool(
 ) -> Value:
     geometry = x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations
     attrs = window_attributes(c, *geometry, ceil_mode)
+    for axis, taps in enumerate(kernel_shape):  # the lowering counts each window's taps in NumPy
+        span = (taps - 1) * attrs["dilations"][axis] + 1
+        windows = (x.shape[2 + axis] + sum(attrs["pads"][axis]) - span) // attrs["strides"][
+            axis
+        ] + 1
+        c.require_room("a table of its taps", (windows, taps), "int64")
     if not count_include_pad:
         counted = [(0, 0)] * len(kernel_shape)
     elif auto_pad.startswith("SAME"):

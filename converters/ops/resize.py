@@ -6,6 +6,7 @@ even how many there are, can hang on the last bit.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -82,6 +83,10 @@ def resize(
     if 0 in extents.values():
         return c.full(extents.values(), 0, x.dtype)
     c.require(x.type.size > 0, f"cannot resize the empty {x.type} to {list(extents.values())}")
+    c.require_room("the result", extents.values(), x.dtype)
+    for axis in plan:  # the tables are made in NumPy, before any node
+        taps = 1 if mode == "nearest" else 4 * (math.ceil(1 / axis.scale) if antialias else 1)
+        c.require_room("a table of its taps", (taps, axis.new), np.float64)
 
     real = np.float64 if x.dtype == np.float64 and mode != "nearest" else np.float32
     if transformation == _CROP:
@@ -206,9 +211,8 @@ def _resize_axis(c: Context, x: Value, axis: _Axis, coordinates: Table, method: 
         return c.resample(x, indices, weights, axis=axis.index)
     rounding = method.rounding or ("ceil" if axis.scale < 1 else "floor")
     indices, count = tables(nearest_taps, rounding=rounding), axis.new // axis.old
-    if isinstance(indices, np.ndarray) and np.array_equal(
-        indices, np.arange(axis.old).repeat(count)
-    ):
+    may_repeat = isinstance(indices, np.ndarray) and axis.new == count * axis.old
+    if may_repeat and np.array_equal(indices, np.arange(axis.new) // count):
         return c.repeat(x, axis=axis.index, count=count)
     return c.gather(x, indices, axis=axis.index)
 

@@ -14,6 +14,9 @@ def affine_grid(c: Context, theta: Value, size: Value, *, align_corners: int) ->
     rank = len(shape) - 2
     fits = rank in (2, 3) and theta.shape == (shape[0], rank, rank + 1) and min(shape) >= 0
     c.require(fits, f"the matrices {theta.type} do not fit the size {shape}")
+    c.require_room(
+        "the grid", (max(shape[0], 1), *(max(n, 1) for n in shape[2:]), rank), theta.dtype
+    )
     return c.affine_grid(theta, size=shape[2:], align_corners=bool(align_corners))
 
 

@@ -97,6 +97,7 @@ def split_to_sequence(
     else:
         chunk = 1 if split is None else c.scalar(split)
         c.require(chunk > 0, f"the size of a part must be positive, not {chunk}")
+        c.require_nodes(-(-extent // chunk))
         sizes = [min(chunk, extent - start) for start in range(0, extent, chunk)]
     c.require(sum(sizes) == extent and min(sizes, default=0) >= 0, f"{sizes} do not make {extent}")
     parts = c.split(x, axis=axis, sizes=sizes) if len(sizes) > 1 else [x] * len(sizes)

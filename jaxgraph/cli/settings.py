@@ -1,4 +1,4 @@
-"""The options that every command on a model shares: its inputs, and how it is compiled."""
+"""The options that every command on a model shares: its inputs, its limits, how it is compiled."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _inputs = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
 _compiling = functools.partial(Option, rich_help_panel="Compiling", show_default=False)
+_limits = functools.partial(Option, rich_help_panel="Limits", show_default=False, min=0)
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,16 @@ class Settings:
     )
     dump_to: Annotated[Path | None, _compiling(help="Write XLA's dump to this folder.")] = None
     dump_passes: Annotated[bool, _compiling("--dump-passes", help="Dump after each pass.")] = False
+    max_nodes: Annotated[int | None, _limits(help="After inlining. Default: 1000000.")] = None
+    max_nesting: Annotated[int | None, _limits(help="Of subgraphs and calls. Default: 64.")] = None
+    max_bytes: Annotated[int | None, _limits(help="Of one tensor or buffer. Default: 256 GiB.")] = (
+        None
+    )
+
+    def load(self, path: Path) -> Model:
+        given = {"nodes": self.max_nodes, "nesting": self.max_nesting, "bytes": self.max_bytes}
+        limits = {name: value for name, value in given.items() if value is not None}
+        return jaxgraph.load(path, limits=jaxgraph.Limits(**limits))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -92,7 +103,7 @@ class Settings:
         return inputs
 
     def compile(self, path: Path) -> tuple[Program, dict[str, Any]]:
-        model = jaxgraph.load(path)
+        model = self.load(path)
         model._require_support()
         feed = self.feed(model)
         return model.compile(feed, **self.options), feed

@@ -20,7 +20,9 @@ from jaxgraph.ir import scopes
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
+from jaxgraph.limits import exhaustion, exhaustion_as_error
 from jaxgraph.ops.registry import Array, is_random, onnx_semantics
+from jaxgraph.runtime import buffers
 from jaxgraph.runtime.lowering import Lowering
 from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import (
@@ -90,6 +92,7 @@ class Executable:
         self._lowered: jax.stages.Lowered | None = None
         self._compiled: jax.stages.Compiled | None = None
         self._unbuffered: Executable | None = None
+        self._has_run = False
 
     @functools.cached_property
     def name(self) -> str:
@@ -98,8 +101,19 @@ class Executable:
         return f"onnx_{hashlib.blake2b(names.encode(), digest_size=6).hexdigest()}"
 
     def lower(self) -> jax.stages.Lowered:
-        self._lowered = self._lowered or self._trace()
+        if self._lowered is None:
+            buffers.require_room_for_ends(self.graph, self._store.limits)
+            with self._refusals():
+                self._lowered = self._trace()
         return self._lowered
+
+    @contextlib.contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError, OverflowError) as error:
+            reason = exhaustion(error) or error
+            raise Error(f"XLA cannot compile the model for {self.target.name}: {reason}") from error
 
     def _trace(self) -> jax.stages.Lowered:
         def function(weights: dict[str, Array], inputs: dict[str, Array], keys: Array) -> Any:
@@ -144,11 +158,10 @@ class Executable:
         options = xla_options(self.target.platform) | options
         if any(node.op == "cudnn_attention" for node in self.graph.walk()):
             options |= self.target.fused_attention.options
-        try:
-            with onnx_semantics():
-                return self.lower().compile(options)
-        except jax.errors.JaxRuntimeError as error:
-            raise Error(f"XLA cannot compile the model for {self.target.name}: {error}") from error
+        with self._refusals(), onnx_semantics():
+            compiled = self.lower().compile(options)
+        buffers.require_room_for_plan(compiled, self.graph, self._store.limits)
+        return compiled
 
     def for_profiling(self) -> Executable:
         """On a GPU, the same kernels without the command buffers that hide them from a profile."""
@@ -176,6 +189,14 @@ class Executable:
         return self._store.get(weight, self.target.device)
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
+        with exhaustion_as_error:
+            results = self._launch(inputs, keys)
+        if not self._has_run:  # if its buffers do not fit the device, this is where it shows
+            buffers.wait_for(results)
+            self._has_run = True
+        return results
+
+    def _launch(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
         compiled, weights = self._compiled or self.compile(), self._device_weights
         is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         with jax.enable_x64(True), jax.disable_jit(False) if is_disabled else _NOTHING:
@@ -195,7 +216,7 @@ def _place(name: str, array: Array, sharding: jax.sharding.Sharding) -> Array:
     if is_never_committed(array.dtype):
         return np.asarray(array)
     try:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), exhaustion_as_error:
             return jax.device_put(array, sharding)
     except (ValueError, AssertionError) as error:  # the latter if the processes' data differ
         reason = str(error).partition("\n")[0][:200]

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgraph.ir.constants import Constant, weight_name
 from jaxgraph.ir.graph import Graph
+from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 from jaxgraph.ops.cast import bit_width
 from jaxgraph.ops.folding import evaluate
 
@@ -35,10 +36,12 @@ def with_unique_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class WeightStore:
     """Evaluates each recipe once for each device or sharding, and keeps it while it is used."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
+        self.limits = limits  # for all that the model's programs put on a device
         self._arrays: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
+    @exhaustion_as_error
     def get(self, weight: Constant, place: Any) -> jax.Array:
         with self._lock:
             array = self._arrays.get((weight.digest, place))

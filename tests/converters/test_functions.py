@@ -85,7 +85,7 @@ def test_a_graph_passed_on_through_two_calls_may_call_the_same_function():
     ],
 )
 def test_a_recursive_function_is_refused(functions):
-    with pytest.raises(jaxgraph.Error, match=r"'call/.*again' \(F, local opset 1\).*recursive"):
+    with pytest.raises(jaxgraph.Error, match=r"'call/.*again': the function 'F' is recursive"):
         jaxgraph.load(model("[call] y = local.F(x)", *functions))
 
 

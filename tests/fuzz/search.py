@@ -15,7 +15,6 @@ import jaxgraph
 from tests.fuzz import targets
 
 _SECONDS_TO_HANG = 120
-_OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc")
 
 
 def attempt(target, seed):
@@ -36,10 +35,7 @@ def search(target, seeds):
         except jaxgraph.Error:
             print("refused")
         except Exception as error:
-            is_large = isinstance(error, MemoryError) or any(
-                w in str(error) for w in _OUT_OF_MEMORY
-            )
-            print("too large" if is_large else "FINDING", f"{_place(error)} {error!r:.200}")
+            print("FINDING", f"{_place(error)} {error!r:.200}")
     faulthandler.cancel_dump_traceback_later()
 
 

@@ -1,0 +1,48 @@
+"""Holds what XLA plans to allocate to the limit on bytes, and notices a failed allocation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jaxgraph.ir.constants import Recipe
+from jaxgraph.ir.graph import Graph, Value
+from jaxgraph.limits import Limits, exceeded, exhaustion_as_error, require_bytes
+
+
+def require_room_for_ends(graph: Graph, limits: Limits) -> None:
+    """Results and folded weights are buffers, whatever XLA fuses."""
+    weights = (node.output for node in graph.walk() if node.op == "weight")
+    folded = (value for value in weights if isinstance(value.constant, Recipe))
+    for value in (*graph.outputs, *folded):
+        if value.type.nbytes > limits.bytes:
+            require_bytes(limits, _describe(value), value.type)
+
+
+def require_room_for_plan(compiled: jax.stages.Compiled, graph: Graph, limits: Limits) -> None:
+    """XLA puts all intermediate results into one buffer."""
+    memory = compiled.memory_analysis()
+    if memory and (size := memory.temp_size_in_bytes) > limits.bytes:
+        results = [v for node in graph.walk() if not node.is_constant for v in node.outputs]
+        largest = max(results or graph.outputs, key=lambda value: value.type.nbytes)
+        fact = f"XLA plans a buffer of {size:,} bytes for the intermediate tensors"
+        raise exceeded(limits, "bytes", f"{fact}, of which {_describe(largest)} is the largest")
+
+
+def wait_for(results: Iterable[Any]) -> None:
+    """Before the host reads them: on reading an array that XLA failed to allocate, it aborts."""
+    with exhaustion_as_error:
+        for result in results:
+            if isinstance(result, list):
+                wait_for(result)
+            elif hasattr(result, "block_until_ready"):
+                result.block_until_ready()
+
+
+def _describe(value: Value) -> str:
+    if value.producer is None:
+        return "an input"
+    ids = value.producer.symbols.working
+    return f"the result of node {ids[-1]!r}" if ids else f"the result of a {value.producer.op}"
