@@ -66,7 +66,10 @@ def first_result(path: Path) -> tuple[float, int]:
     """Seconds, and the bytes by which the peak exceeds that of a process that has started JAX."""
     import jax
 
+    from jaxgraph.runtime import targets
+
     load = jaxgraph.load
+    targets.resolve("cpu")
     jax.block_until_ready(jax.jit(abs)(1.0))
     idle, start = peak_bytes(), time.perf_counter()
     model = load(path)

@@ -8,9 +8,19 @@ import numpy as np
 
 from jaxgraph.converters.context import Context, Item, NeedsHost, NeedsValue
 from jaxgraph.converters.importer import Importer
+from jaxgraph.converters.registry import present
 from jaxgraph.converters.source import SourceGraph
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Value
+
+
+def require_fit(c: Context, graph: SourceGraph, arguments: int, own_results: int = 0) -> None:
+    """The node passes `arguments` values, and keeps `own_results` for itself."""
+    names, results = list(graph.inputs), len(graph.outputs) - own_results
+    fits = len(names) >= arguments and all(name in graph.constants for name in names[arguments:])
+    c.require(fits, f"its subgraph takes {len(names)} inputs, not {arguments}")
+    wanted = len(present(c.source.outputs))
+    c.require(wanted <= results, f"it has {wanted} outputs, but its subgraph gives {results}")
 
 
 class BodyImporter(Importer):

@@ -52,8 +52,7 @@ def require_room(node: SourceNode, inputs: Sequence[Any], limits: Limits) -> Non
 
 def _inferred_types(node: SourceNode, inputs: Sequence[Any]) -> list[onnx.TypeProto]:
     schema = find_schema(node.domain, node.op_type, node.opset)
-    # The ops of scikit-learn's domain have large attributes, and results no larger than those.
-    if schema is None or node.domain or not all(hasattr(each, "dtype") for each in inputs):
+    if schema is None or not all(hasattr(each, "dtype") for each in inputs):
         return []
     types, data = {}, {}
     try:
@@ -62,7 +61,7 @@ def _inferred_types(node: SourceNode, inputs: Sequence[Any]) -> list[onnx.TypePr
             types[name] = helper.make_tensor_type_proto(element, array.shape)
             if array.dtype != np.object_ and array.ndim < 2 and array.size <= LARGEST_LITERAL:
                 data[name] = numpy_helper.from_array(np.asarray(array))
-        opsets = [helper.make_opsetid("", node.opset)]
+        opsets = [helper.make_opsetid(node.domain, node.opset)]
         found = shape_inference.infer_node_outputs(
             schema, node.to_proto(), types, data, None, opsets
         )

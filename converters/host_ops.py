@@ -53,6 +53,10 @@ class TfIdfVectorizer(op_tfidf_vectorizer.TfIdfVectorizer):
             raise ValueError(f"ngram_counts points beyond the pool of {size} items")
         super().__init__(node, run_params)
 
+    def _run(self, x: np.ndarray, *, max_skip_count: int, **attributes: Any) -> Any:
+        skips = min(max_skip_count, x.size)  # and it tries each skip, however far beyond the row
+        return super()._run(x, max_skip_count=skips, **attributes)
+
 
 class StringNormalizer(OpRun):
     """The reference strips accents, and sets the whole process's locale to the model's."""

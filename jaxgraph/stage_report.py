@@ -12,6 +12,7 @@ from jaxgraph.converters.staging import ImportedStage
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.ledger import Decline
 from jaxgraph.ir.printer import printable
+from jaxgraph.runtime.buffers import plan_of
 from jaxgraph.runtime.executable import Executable
 
 log = logging.getLogger("jaxgraph.diagnose")
@@ -43,7 +44,7 @@ class StageReport:
         graph = imported.graph
         nodes = [node for node in graph.walk() if not node.is_constant]
         results = [value for node in nodes for value in node.outputs]
-        memory = executable.compile().memory_analysis()
+        memory = plan_of(executable.compile())
         return cls(
             {name: str(value.type) for name, value in executable.inputs.items()},
             {_name(value, index): str(value.type) for index, value in enumerate(graph.outputs)},

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jaxgraph.converters.bodies import BodyImporter
+from jaxgraph.converters.bodies import BodyImporter, require_fit
 from jaxgraph.converters.context import Context
 from jaxgraph.converters.ops import attention_parts as parts
 from jaxgraph.converters.registry import converts
@@ -149,6 +149,7 @@ def flex_attention(
 def _modified(c: Context, x: Value, modifier: SourceGraph | None) -> Value:
     if modifier is None:
         return x
+    require_fit(c, modifier, 1)
     importer = BodyImporter(c, modifier)
     results = importer.call([importer.graph.add_input(x.type)])
     c.require([each.type for each in results] == [x.type], f"a modifier must return one {x.type}")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.bodies import BodyImporter
+from jaxgraph.converters.bodies import BodyImporter, require_fit
 from jaxgraph.converters.context import Context, Inline, Item, NeedsHost
 from jaxgraph.converters.ops.shape import crop
 from jaxgraph.converters.parse import alias
-from jaxgraph.converters.registry import converts, present
+from jaxgraph.converters.registry import converts
 from jaxgraph.converters.source import Declared, SourceGraph, walk
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
@@ -30,7 +30,7 @@ def if_(
     counts = {len(c.source.outputs), *(len(branch.outputs) for branch in branches)}
     c.require(len(counts) == 1, "it and its branches differ in their number of outputs")
     for branch in branches:
-        _require_fit(c, branch, 0)
+        require_fit(c, branch, 0)
     _require_one(c, "condition", condition, bool)
     if c.known(condition) is None and (results := _as_cond(c, condition, branches)) is not None:
         return results
@@ -40,15 +40,6 @@ def if_(
         c.importer.depart(node, "dead")
     pairs = zip(taken.outputs, c.source.outputs, strict=True)
     return Inline([*taken.nodes, *(alias(c.source, *pair) for pair in pairs)], taken.constants)
-
-
-def _require_fit(c: Context, graph: SourceGraph, arguments: int, own_results: int = 0) -> None:
-    """The node passes `arguments` values, and keeps `own_results` for itself."""
-    names, results = list(graph.inputs), len(graph.outputs) - own_results
-    fits = len(names) >= arguments and all(name in graph.constants for name in names[arguments:])
-    c.require(fits, f"its subgraph takes {len(names)} inputs, not {arguments}")
-    wanted = len(present(c.source.outputs))
-    c.require(wanted <= results, f"it has {wanted} outputs, but its subgraph gives {results}")
 
 
 def _require_one(c: Context, role: str, value: Value | None, dtype: type) -> None:
@@ -80,7 +71,7 @@ def loop(
     *carried: Item,
     body: SourceGraph,
 ) -> Values:
-    _require_fit(c, body, 2 + len(carried), own_results=1)
+    require_fit(c, body, 2 + len(carried), own_results=1)
     c.require(len(body.outputs) > len(carried), "its body has too few outputs")
     _require_one(c, "trip count", limit, np.int64)
     _require_one(c, "condition", condition, bool)
@@ -165,7 +156,7 @@ def scan(
     directions: Ints = None,
 ) -> Values:
     c.require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is out of range")
-    _require_fit(c, body, len(inputs) - (c.opset < 9))
+    require_fit(c, body, len(inputs) - (c.opset < 9))
     if c.opset < 9:
         return _batched_scan(c, inputs, body, num_scan_inputs, directions)
     state, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
@@ -226,5 +217,5 @@ def _move_axis(c: Context, x: Value, source: int, destination: int) -> Value:
 
 @converts("SequenceMap", structural=True)
 def sequence_map(c: Context, *inputs: Item, body: SourceGraph) -> Values:
-    _require_fit(c, body, len(inputs))
+    require_fit(c, body, len(inputs))
     raise NeedsHost("the elements of a sequence may each have their own shape")

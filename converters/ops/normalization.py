@@ -132,6 +132,8 @@ def lp_normalization(c: Context, x: Value, *, axis: int, p: int) -> Value:
 def lrn(c: Context, x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
     c.require(size > 0, f"the size must be positive, not {size}")
     axis = c.axis(1, x.rank)
+    if size > (widest := 2 * x.shape[axis] + 1):  # the rest of the window is only padding
+        size, alpha = widest, alpha * widest / size
     return c.local_response_norm(x, axis=axis, size=size, alpha=alpha, beta=beta, bias=bias)
 
 

@@ -21,9 +21,17 @@ def require_room_for_ends(graph: Graph, limits: Limits) -> None:
             require_bytes(limits, _describe(value), value.type)
 
 
+def plan_of(compiled: jax.stages.Compiled) -> Any:
+    """None if there is none: compiling cuDNN's attention without a GPU stops before the plan."""
+    try:
+        return compiled.memory_analysis()
+    except jax.errors.JaxRuntimeError:
+        return None
+
+
 def require_room_for_plan(compiled: jax.stages.Compiled, graph: Graph, limits: Limits) -> None:
     """XLA puts all intermediate results into one buffer."""
-    memory = compiled.memory_analysis()
+    memory = plan_of(compiled)
     if memory and (size := memory.temp_size_in_bytes) > limits.bytes:
         results = [v for node in graph.walk() if not node.is_constant for v in node.outputs]
         largest = max(results or graph.outputs, key=lambda value: value.type.nbytes)

@@ -6,7 +6,7 @@ from onnx import AttributeProto
 
 import jaxgraph
 from tests.files.samples import refusal
-from tests.support import ints, one_node, parse
+from tests.support import assert_same, floats, ints, one_node, parse
 
 
 def model(nodes="[p] y = Elu<alpha = 2.0>(x)", **keywords):
@@ -81,3 +81,25 @@ def test_an_offset_far_beyond_the_pool_of_n_grams():
     proto, feed = one_node("TfIdfVectorizer", ints(5), mode="TF", **pool, **lengths)
     with pytest.raises(jaxgraph.Error, match="beyond the pool of 2 items"):
         jaxgraph.load(proto).run(feed)
+
+
+@pytest.mark.filterwarnings("ignore::jaxgraph.PerformanceWarning")
+def test_skips_far_beyond_the_row_of_n_grams():
+    pool = {"pool_int64s": [5, 6], "ngram_indexes": [0], "ngram_counts": [0, 0]}
+    lengths = {"min_gram_length": 2, "max_gram_length": 2, "max_skip_count": 2**40}
+    proto, feed = one_node("TfIdfVectorizer", ints(5, 6, 0, 6), mode="TF", **pool, **lengths)
+    assert jaxgraph.load(proto).run(feed)["out0"].tolist() == [2]
+
+
+@pytest.mark.parametrize("size", [8, 9, 2**40])
+def test_a_response_window_far_wider_than_the_channels(size):
+    x = floats(2, 3)
+    proto, feed = one_node("LRN", x, size=size, alpha=float(size), beta=1.0)
+    assert_same(jaxgraph.load(proto).run(feed)["out0"], x / (1 + (x * x).sum(1, keepdims=True)))
+
+
+def test_an_attention_modifier_with_a_second_input():
+    modifier = parse("m (scores, extra) => (r) { r = Add(scores, extra) }").graph
+    inputs = [floats(1, 1, 2, 2)] * 3
+    proto, _ = one_node("FlexAttention", *inputs, domain="ai.onnx.preview", score_mod=modifier)
+    assert "takes 2 inputs, not 1" in refusal(proto)

@@ -47,6 +47,18 @@ def resize(x, sizes, **attributes):
     return one_node("Resize", x, None, None, Fixed(ints(*sizes)), opset=18, **attributes)
 
 
+def forest():
+    of_nodes = ("treeids", "nodeids", "featureids", "truenodeids", "falsenodeids")
+    leaf = {f"nodes_{each}": [0] for each in of_nodes}
+    leaf |= {f"target_{each}": [0] for each in ("treeids", "nodeids", "ids")}
+    leaf |= {"nodes_modes": ["LEAF"], "nodes_values": [0.0], "target_weights": [1.0]}
+    model, feed = one_node(
+        "TreeEnsembleRegressor", floats(1, 1), domain="ai.onnx.ml", n_targets=N, **leaf
+    )
+    model.opset_import[1].version = 3  # the first with shape inference
+    return model, feed
+
+
 WINDOW = {"kernel_shape": [N, 1], "pads": [N - 1, 0, N - 1, 0]}
 GRAMS = {"pool_int64s": [5], "ngram_counts": [0], "min_gram_length": 1, "max_gram_length": 1}
 BOXES = floats(1, 4)
@@ -84,6 +96,7 @@ MODELS = {
     "a shape that is an input": one_node("Expand", ONE, ints(N)),
     "a length that is an input": one_node("Range", np.int64(0), np.int64(N), np.int64(1)),
     "strings": one_node("Tile", TEXT, SHAPE),
+    "a forest": forest(),
     "n-grams": one_node(
         "TfIdfVectorizer", ints(5), mode="TF", max_skip_count=0, ngram_indexes=[N], **GRAMS
     ),

@@ -140,6 +140,15 @@ def test_what_is_evicted_is_freed(case, monkeypatch):
     assert all(after <= before for before, after in zip(*counts, strict=True))
 
 
+def test_clearing_jaxs_caches_recompiles_nothing():
+    model = jaxgraph.load(PLAIN)
+    before = model.run(feed(3))
+    jax.clear_caches()
+    with compilations() as seen:
+        assert_same(model.run(feed(3)), before)
+    assert not seen
+
+
 def test_a_host_node_goes_with_its_model():
     proto, inputs = one_node("StringNormalizer", np.array(["a"], object))
     model = jaxgraph.load(proto)
