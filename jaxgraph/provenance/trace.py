@@ -13,6 +13,8 @@ import jax
 
 from jaxgraph.errors import Error
 
+_AT_ONCE_NS = 20_000  # less than any work that XLA hands to another thread
+
 
 class Event(NamedTuple):
     module: str
@@ -71,9 +73,7 @@ def _events(plane: Any) -> Iterator[tuple[int, Event]]:
     # A GPU's other lines are derived from its streams, and would count each kernel again.
     lines = [line for line in lines if line.name.startswith("Stream")] or lines
     records = [(line.name, event, dict(event.stats)) for line in lines for event in line.events]
-    # A kernel that hands its work to the CPU's thread pool returns at once. A second event, which
-    # names the first as its producer, marks the end of that work.
-    ends = {stats["_c"]: event.start_ns for _, event, stats in records if _is_end(event, stats)}
+    ends = _ends(records)
     for line_name, event, stats in records:
         if "hlo_op" in stats:
             duration = max(event.duration_ns, ends.get(stats.get("_p"), 0) - event.start_ns)
@@ -82,5 +82,22 @@ def _events(plane: Any) -> Iterator[tuple[int, Event]]:
             yield int(stats.get("device_ordinal", 0)), timed
 
 
-def _is_end(event: Any, stats: dict[str, Any]) -> bool:
-    return "_c" in stats and event.name.startswith("end: ")
+def _ends(records: list[tuple[str, Any, dict[str, Any]]]) -> dict[Any, float]:
+    """When the work ended that a kernel handed to the CPU's thread pool, by the kernel's event.
+
+    A mark on the thread that finished it says so. But that thread first goes on with the kernels
+    that were waiting, and their time must not count twice.
+    """
+    ends, resumed = {}, {}
+    for line, event, stats in sorted(records, key=lambda each: _end_ns(each[1])):
+        if event.name == "ThunkExecutor::Execute":
+            resumed[line] = event
+        elif "_c" in stats and event.name.startswith("end: "):
+            after = resumed.get(line)
+            is_late = after is not None and event.start_ns - _end_ns(after) < _AT_ONCE_NS
+            ends[stats["_c"]] = resumed[line].start_ns if is_late else event.start_ns
+    return ends
+
+
+def _end_ns(event: Any) -> float:
+    return event.start_ns + event.duration_ns

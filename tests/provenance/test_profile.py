@@ -61,9 +61,26 @@ def test_all_stages_are_covered():
     assert profile.named_fraction == 1
 
 
+def event_of(name, start_ns, duration_ns, **stats):
+    return SimpleNamespace(name=name, start_ns=start_ns, duration_ns=duration_ns, stats=stats)
+
+
+@pytest.mark.parametrize(("mark", "lasted"), [(900_002, 100_000), (1_500_000, 1_500_000)])
+def test_a_kernel_is_not_charged_for_those_that_waited_for_it(mark, lasted):
+    launching = [event_of("relu", 0, 5, hlo_op="relu", _p=7)]
+    finishing = [
+        event_of("ThunkExecutor::Execute", 100_000, 800_000),
+        event_of("dot", 100_001, 799_998, hlo_op="dot"),
+        event_of("end: relu", mark, 1, _c=7),
+    ]
+    lines = [SimpleNamespace(name=str(i), events=e) for i, e in enumerate((launching, finishing))]
+    events = trace.instruction_events([SimpleNamespace(name="/host:CPU", lines=lines)])
+    assert [event.duration_ns for event in events] == [lasted, 799_998]
+
+
 def test_a_kernel_that_runs_on_the_thread_pool_lasts_until_its_end():
-    launch = SimpleNamespace(stats=[("hlo_op", "conv"), ("_p", 7)], start_ns=100, duration_ns=5)
-    end = SimpleNamespace(name="end: conv", stats=[("_c", 7)], start_ns=900, duration_ns=1)
+    launch = event_of("conv", 100, 5, hlo_op="conv", _p=7)
+    end = event_of("end: conv", 900, 1, _c=7)
     lines = [SimpleNamespace(name=f"thread {i}", events=[e]) for i, e in enumerate((launch, end))]
     (event,) = trace.instruction_events([SimpleNamespace(name="/host:CPU", lines=lines)])
     assert event.duration_ns == 800
@@ -71,8 +88,7 @@ def test_a_kernel_that_runs_on_the_thread_pool_lasts_until_its_end():
 
 def test_on_a_gpu_only_the_streams_count():
     def line(name, duration):
-        stats = [("hlo_op", "fusion.1"), ("hlo_module", "m")]
-        event = SimpleNamespace(stats=stats, start_ns=0, duration_ns=duration)
+        event = event_of("fusion.1", 0, duration, hlo_op="fusion.1", hlo_module="m")
         return SimpleNamespace(name=name, events=[event])
 
     host = SimpleNamespace(name="/host:CPU", lines=[line("python", 1)])
