@@ -134,3 +134,7 @@ def walk(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:
         yield node
         for subgraph in node.subgraphs:
             yield from walk(subgraph.nodes)
+
+
+def with_subgraphs(graph: SourceGraph) -> list[SourceGraph]:
+    return [graph, *(subgraph for node in walk(graph.nodes) for subgraph in node.subgraphs)]

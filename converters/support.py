@@ -29,8 +29,6 @@ NO_LOWERING = "the op has no lowering to XLA"
 class Dialect:
     """The ops that one model may use: ours, and the user's own by (domain, op type)."""
 
-    limits = DEFAULT_LIMITS
-
     def __init__(
         self,
         custom_ops: Mapping[tuple[str, str], Callable[..., Any]],

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator, Mapping
 import numpy as np
 from onnx import TensorProto
 
-from jaxgraph.converters.source import SourceGraph, SourceNode, walk
+from jaxgraph.converters.source import SourceGraph, SourceNode, walk, with_subgraphs
 from jaxgraph.ir.constants import Constant, Initializer, Literal
 
 _MASKED_OUT = -9984  # -10,000 in bfloat16
@@ -104,12 +104,8 @@ def _with_copies(graph: SourceGraph) -> SourceGraph:
     return dataclasses.replace(graph, nodes=nodes, constants=constants)
 
 
-def _graphs(graph: SourceGraph) -> list[SourceGraph]:
-    return [graph, *(subgraph for node in walk(graph.nodes) for subgraph in node.subgraphs)]
-
-
 def _constants(graph: SourceGraph) -> Iterator[tuple[str, Constant | np.ndarray]]:
-    return (item for each in _graphs(graph) for item in each.constants.items())
+    return (item for each in with_subgraphs(graph) for item in each.constants.items())
 
 
 def _without(graph: SourceGraph, names: Container[str]) -> SourceGraph:
@@ -133,7 +129,7 @@ def _roles(graph: SourceGraph) -> Mapping[str, set[_Role]]:
             fixed.update(node.outputs)
 
     roles: dict[str, set[_Role]] = defaultdict(set)
-    for name in (name for each in _graphs(graph) for name in each.outputs):
+    for name in (name for each in with_subgraphs(graph) for name in each.outputs):
         roles[name].add(_Role.OPERAND)
     for name in _biases(nodes, constants):
         roles[name].add(_Role.WEIGHT)

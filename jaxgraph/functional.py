@@ -47,7 +47,7 @@ class PureFunction:
 
     def __init__(self, graph: SourceGraph, dialect: Dialect, options: Options) -> None:
         self._dialect, self._options = dialect, options
-        self._interface = Interface(graph)
+        self._interface = Interface(graph, dialect.limits)
         self._graph, self._weights = trainable.separate(graph)
         self._signatures: Cache[tuple[ImportedStage, Traceable]] = Cache(_SIGNATURES_KEPT)
         self.__name__ = "onnx_model"

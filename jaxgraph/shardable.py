@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.converters.source import SourceGraph, walk
+from jaxgraph.converters.source import SourceGraph, walk, with_subgraphs
 from jaxgraph.converters.tensors import as_constant
 from jaxgraph.ir.constants import Initializer
 from jaxgraph.ir.scopes import is_product
@@ -13,7 +13,7 @@ from jaxgraph.runtime.partitioning import Tensors
 
 def shardable(graph: SourceGraph) -> Tensors:
     nodes = list(walk(graph.nodes))
-    graphs = (graph, *(subgraph for node in nodes for subgraph in node.subgraphs))
+    graphs = with_subgraphs(graph)
     constants = [constant for each in graphs for constant in each.constants.values()]
     constants += [
         as_constant(name, node.attrs["value"], is_initializer=False)

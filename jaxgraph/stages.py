@@ -40,17 +40,10 @@ from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.stage import Caller, Stage, Stopwatch, gather
 from jaxgraph.stage_report import log
 
-__all__ = ["Caller", "Stage", "Stages", "Stopwatch", "gather", "require_one_stage"]
+__all__ = ["Caller", "Stage", "Stages", "Stopwatch", "gather"]
 
 _STAGES_KEPT = 256
 _VARIANTS_BEFORE_WARNING = 8
-
-
-def require_one_stage(stage: ImportedStage) -> None:
-    causes = [f"{node.source}: {node.reason}" for node in stage.host_nodes]
-    causes += [f"node {id!r}: a shape depends on data" for id in dict(list(stage.questions))]
-    if causes or stage.strings:
-        raise Error(f"the model is not one JAX function: {'; '.join(causes) or 'it has strings'}")
 
 
 class Stages:

@@ -24,7 +24,7 @@ class KeepingDialect(Dialect):
     """Converts as `dialect` does, and then takes back what is better left as it was."""
 
     def __init__(self, dialect: Dialect) -> None:
-        self._inner = dialect
+        self._inner, self.limits = dialect, dialect.limits
         self._keeping = functools.cache(_keeping)
 
     def converter(self, node: SourceNode) -> Converter:

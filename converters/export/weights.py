@@ -16,7 +16,7 @@ from jaxgraph.atomic import PathLike
 from jaxgraph.converters import trainable
 from jaxgraph.converters.export import saving
 from jaxgraph.converters.files import Source, read_model
-from jaxgraph.converters.source import SourceGraph, walk
+from jaxgraph.converters.source import with_subgraphs
 from jaxgraph.converters.tensors import TensorReader, numpy_dtype
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.constants import Literal
@@ -104,11 +104,7 @@ def _initializers(model: onnx.ModelProto) -> dict[str, tuple[GraphProto, _Stored
         for each in stored:
             twin.initializer.append(numpy_helper.from_array(np.array(len(places)), _name(each)))
             places.append((graph, each))
-    loaded = read_model(numbered).graph
-    graphs: list[SourceGraph] = [
-        loaded,
-        *(g for node in walk(loaded.nodes) for g in node.subgraphs),
-    ]
+    graphs = with_subgraphs(read_model(numbered).graph)
     return {
         name: places[number.array.item()]
         for graph in graphs

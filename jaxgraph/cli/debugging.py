@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-import jaxgraph
 from jaxgraph.cli import outputs
 from jaxgraph.cli.console import notice, show
 from jaxgraph.cli.running import ModelFile
@@ -59,7 +58,7 @@ def verify(
     from jaxgraph.views import debugging
 
     outputs.spare([reproduce and reproduce / "model.onnx"], [model])
-    loaded = jaxgraph.load(model)
+    loaded = settings.load(model)
     loaded._require_support()
     has_inputs = reference is not None and os.path.isdir(reference) and not settings.input
     feed = None if has_inputs else settings.feed(loaded)

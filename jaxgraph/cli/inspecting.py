@@ -48,7 +48,7 @@ def show(
     from jaxgraph.views.onnx_listing import listing
 
     if form is Form.ONNX:
-        return console.show(listing(jaxgraph.load(model)._source.graph))
+        return console.show(listing(settings.load(model)._source.graph))
     if form is Form.IMPORTED:
         settings = dataclasses.replace(settings, optimize=False)
     program = settings.compile_whole(model)

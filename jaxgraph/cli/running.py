@@ -102,7 +102,7 @@ def diagnose(
     ] = None,
 ) -> None:
     """Report what runs where, and why. Works on a model that cannot run."""
-    loaded = jaxgraph.load(model)
+    loaded = settings.load(model)
     diagnosis = loaded.diagnose(settings.given(loaded), dims=settings.dims, **settings.options)
     show(str(diagnosis))
     if min_xla_fraction is None:

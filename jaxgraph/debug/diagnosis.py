@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxgraph import examples
-from jaxgraph.converters.source import SourceGraph, SourceNode, walk
+from jaxgraph.converters.source import SourceGraph, SourceNode, walk, with_subgraphs
 from jaxgraph.converters.support import NO_LOWERING
 from jaxgraph.debug.wiring import known_id
 from jaxgraph.display import Tabular
@@ -161,6 +161,6 @@ def _flop_fraction(program: Program, meter: _Meter) -> float:
 
 
 def weight_bytes(graph: SourceGraph) -> int:
-    graphs = (graph, *(each for node in walk(graph.nodes) for each in node.subgraphs))
+    graphs = with_subgraphs(graph)
     constants = (constant for each in graphs for constant in each.constants.values())
     return sum(constant.type.nbytes for constant in constants if isinstance(constant, Initializer))

@@ -53,8 +53,9 @@ def reproducer(
             model.producer_name = _PRODUCER
             content = model.SerializeToString()
             # From the bytes, and with weights of its own, as whoever gets the file will run it.
-            fresh = dataclasses.replace(bench, kernels=Kernels(WeightStore()))
-            actual = fresh.for_graph(read_model(content).graph, feed).compiled(options)
+            limits = bench.dialect.limits
+            fresh = dataclasses.replace(bench, kernels=Kernels(WeightStore(limits)))
+            actual = fresh.for_graph(read_model(content, (), limits).graph, feed).compiled(options)
             if not agree(actual, expected):
                 return _save(folder, content, feed, expected)
             size = len(chosen)

@@ -72,7 +72,7 @@ class Kernels:
 
 
 def _alone(node: Node) -> Graph:
-    b = NodeBuilder(Graph())
+    b = NodeBuilder(Graph(), node.symbols)
     inputs = [
         b.graph.add_input(v.type) if v.literal is None else b.literal(v.literal)
         for v in node.inputs

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 def collector_paused() -> Iterator[None]:
     """Of threads that overlap here, the one that paused the collector resumes it."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # or it could undo, for good, another thread's resuming in between
+        gc.disable()
     try:
         yield
     finally:

@@ -41,8 +41,7 @@ def xla_options(platform: str) -> dict[str, Any]:
     # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if platform == "cpu" and jax.__version_info__ < (0, 12):
-        # With elementwise ops fused around a dot or a reduction, JAX 0.10's YNNPACK gives
-        # garbage for some constant operands, as in ONNX's DenseNet test.
+        # JAX 0.10's YNNPACK miscompiles some dots and convolutions that it fuses into a reduction.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return options
 

@@ -40,6 +40,15 @@ def test_the_default_fits_a_large_embedding_and_the_logits_of_a_long_batch():
     assert logits.shape == (32, 8192, 256_000)
 
 
+def test_export_and_dump_heed_the_models_own_limit():
+    text = "g (float[N] x) => (y) { [wide] big = Expand(x, shape) y = Gather(big, zero) }"
+    proto, feed = parse(text, shape=ints(100, 2), zero=ints(0)), {"x": floats(2)}
+    with pytest.raises(jaxgraph.Error, match=r"'wide'.*800 bytes"):
+        jaxgraph.load(proto, limits=Limits(bytes=799)).compile(feed).dump(feed)
+    large = jaxgraph.load(parse("g (float[N] x) => (y) { y = Neg(x) }"), limits=Limits(bytes=4 * N))
+    assert [node.op_type for node in large.compile(dims={"N": N}).to_onnx().graph.node] == ["Neg"]
+
+
 def test_a_broadcast_may_be_larger_while_only_its_shape_or_a_part_is_read():
     text = """g (float[2] x) => (size, part, rows) {
         big = Expand(x, shape) size = Shape(big)

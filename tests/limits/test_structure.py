@@ -138,3 +138,10 @@ def test_the_command_has_a_flag_for_each_limit(flag, enough, tmp_path, capsys):
     assert command("run", path, f"--max-{flag}", enough) == 0
     assert command("run", path, f"--max-{flag}", enough - 1) == 2
     assert f"--max-{flag}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["show {} onnx", "diagnose {}", "verify {}", "dump {}"])
+def test_commands_that_load_by_themselves_heed_the_flags(line, tmp_path, capsys):
+    onnx.save(chain(3), path := tmp_path / "model.onnx")
+    assert command(*(word.format(path) for word in line.split()), "--max-nodes", 3) == 2
+    assert "--max-nodes" in capsys.readouterr().err
