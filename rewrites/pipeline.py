@@ -16,6 +16,7 @@ from jaxgraph.rewrites import (
     bias_activation,
     cleanup,
     cpu_convolution,
+    cpu_memory,
     dots,
     gelu,
     gpu_attention,
@@ -135,6 +136,9 @@ _FOR_PLATFORM: dict[str, Pass] = {
 # These make ops that have no half-precision form.
 _CPU_FLOAT32: Pass = (cpu_convolution.winograd, cpu_convolution.small_conv_as_dot)
 
+# No other rule sees through what these make, so they come last.
+_CPU_MEMORY: Pass = (cpu_memory.store_residual, cpu_memory.max_pool_by_taps)
+
 # These follow half precision, and make ready for cuDNN's attention.
 _GPU_MASKS: Pass = (gpu_masks.one_row_mask, gpu_masks.zero_attention_operands)
 
@@ -155,6 +159,7 @@ BUILT_IN: Pass = tuple(
             [gpu_attention.attention_to_cudnn],
             _INTEGER_MERGING,
             _JOINING,
+            _CPU_MEMORY,
         )
     )
 )
@@ -209,7 +214,7 @@ def passes(
             to_half,
             (*_CLEANUP, *_GPU_MASKS) if platform == "gpu" else _CLEANUP if half else (),
             library_calls,
-            (*_INTEGER_MERGING, *_JOINING),
+            (*_INTEGER_MERGING, *_JOINING, *(_CPU_MEMORY if platform == "cpu" else ())),
         ),
     )
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,23 +46,52 @@ def max_pool(
     def pool(x: Array) -> Array:
         return _pool(x, lowest(x.dtype), lax.max, window, strides, pads, dilations, channels_last)
 
-    def at_first_maximum(tangent: Array, maximum: Array, x: Array) -> Array:
-        edges = [(low, high, 0) for low, high in over_all_axes(pads, (0, 0), channels_last)]
-        x = lax.pad(x, lowest(x.dtype), edges)
-        tangent = lax.pad(tangent, np.zeros((), tangent.dtype), edges)
-        steps, result = over_all_axes(strides, 1, channels_last), jnp.zeros_like(maximum)
-        for tap in reversed(list(np.ndindex(window))):
-            starts = over_all_axes(np.multiply(tap, dilations).tolist(), 0, channels_last)
-            axes = zip(starts, maximum.shape, steps, strict=True)
-            cut = starts, [start + (size - 1) * step + 1 for start, size, step in axes], steps
-            result = lax.select(lax.slice(x, *cut) == maximum, lax.slice(tangent, *cut), result)
-        return result
-
     if max(dilations, default=1) == 1:
         return pool(x)
-    dilated = jax.custom_jvp(pool)  # JAX has no gradient of its own for a dilated window
-    dilated.defjvps(at_first_maximum)
-    return dilated(x)
+    # JAX has no gradient of its own for a dilated window.
+    return _Taps(window, strides, pads, dilations, channels_last).with_gradient(pool)(x)
+
+
+@op()
+def max_of_taps(
+    x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, channels_last: bool
+) -> Array:
+    """`max_pool`, from one slice for each position in the window."""
+    taps = _Taps(window, strides, pads, dilations, channels_last)
+    return taps.with_gradient(lambda x: functools.reduce(lax.max, taps.of(x, lowest(x.dtype))))(x)
+
+
+class _Taps(NamedTuple):
+    window: Ints
+    strides: Ints
+    pads: Pads
+    dilations: Ints
+    channels_last: bool
+
+    def of(self, x: Array, fill: Array) -> list[Array]:
+        """For each position in the window, what all windows have there."""
+        spread = functools.partial(over_all_axes, channels_last=self.channels_last)
+        x = lax.pad(x, fill, [(low, high, 0) for low, high in spread(self.pads, (0, 0))])
+        x = lax.optimization_barrier(x)  # or XLA computes x again for each tap
+        reach = np.multiply(np.subtract(self.window, 1), self.dilations)
+        slices = []
+        for tap in np.ndindex(self.window):
+            starts = np.multiply(tap, self.dilations)
+            stops = np.subtract(x.shape, spread(reach - starts, 0)).tolist()
+            slices.append(lax.slice(x, spread(starts.tolist(), 0), stops, spread(self.strides, 1)))
+        return slices
+
+    def with_gradient(self, pool: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        def at_first_maximum(tangent: Array, maximum: Array, x: Array) -> Array:
+            taps = self.of(x, lowest(x.dtype)), self.of(tangent, np.zeros((), tangent.dtype))
+            result = jnp.zeros_like(maximum)
+            for value, change in reversed(list(zip(*taps, strict=True))):
+                result = lax.select(value == maximum, change, result)
+            return result
+
+        differentiable = jax.custom_jvp(pool)
+        differentiable.defjvps(at_first_maximum)
+        return differentiable
 
 
 @op()

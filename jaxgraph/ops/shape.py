@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ops.elementwise import require_one_type
-from jaxgraph.ops.registry import Array, Namespace, portable_op
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
 @portable_op()
@@ -64,3 +64,9 @@ def tile(xp: Namespace, x: Array, *, repeats: tuple[int, ...]) -> Array:
 def repeat(xp: Namespace, x: Array, *, axis: int, count: int) -> Array:
     """Each element `count` times in a row."""
     return xp.repeat(x, count, axis)
+
+
+@op()
+def stored(x: Array) -> Array:
+    """`x`, which XLA must keep in memory instead of fusing its making into each user."""
+    return lax.optimization_barrier(x)

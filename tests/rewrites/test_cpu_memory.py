@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxgraph
+from tests.provenance.audit import faults
+from tests.rewrites.cases import run
+from tests.support import agree, floats, one_node, ops
+
+INPUTS = {"x": floats(512, 64), "small": floats(4, 64)}
+CONSTANTS = {"w": floats(64, 64) / 8}
+
+
+def test_no_block_computes_an_earlier_residual_again():
+    blocks = [
+        f"[dot{i}] d{i} = MatMul(t{i}, w)  [add{i}] a{i} = Add(d{i}, t{i})  "
+        f"[relu{i}] t{i + 1} = Relu(a{i})"
+        for i in range(4)
+    ]
+    program = run(f"t0 = Neg(x) {' '.join(blocks)}", INPUTS, CONSTANTS, "t4", target="cpu")
+    assert [len(program.explain(f"add{i}").kernels) for i in range(4)] == [1] * 4
+    assert faults(program) == []
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = Relu(small)  d = MatMul(t, w)  y = Add(d, t)",
+        "t = Relu(x)  d = Tanh(t)  y = Add(d, t)",
+        "t = Relu(x)  d = MatMul(t, w)  y = Add(d, x)",
+    ],
+    ids=["small", "no product", "no residual"],
+)
+def test_other_results_are_left_to_xla(nodes):
+    assert "stored" not in ops(run(nodes, INPUTS, CONSTANTS, target="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "op"),
+    [
+        ({"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}, "max_of_taps"),
+        ({"kernel_shape": [2, 3], "strides": [3, 1], "pads": [1, 0, 0, 2]}, "max_of_taps"),
+        ({"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}, "max_of_taps"),
+        ({"kernel_shape": [2, 2], "dilations": [3, 2]}, "max_of_taps"),
+        ({"kernel_shape": [5, 5]}, "max_pool"),
+    ],
+)
+def test_max_pool(attributes, op):
+    x = -abs(floats(2, 32, 41, 37))  # so that a padding of zeros would win
+    program = agree(*one_node("MaxPool", x, **attributes), 0, target="cpu")
+    assert op in ops(program) and faults(program) == []
+
+
+def test_a_tie_sends_the_gradient_where_it_goes_without_the_rule():
+    x = np.round(floats(2, 32, 40, 40))
+    model, feed = one_node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+
+    def gradient(**options):
+        fn, params = jaxgraph.load(model).to_jax(target="cpu", **options)
+        (result,) = jax.grad(lambda feed: sum(y.sum() for y in fn(params, feed).values()))(
+            feed
+        ).values()
+        return result
+
+    np.testing.assert_array_equal(gradient(), gradient(optimize=False))
