@@ -77,7 +77,7 @@ class _Taps(NamedTuple):
         slices = []
         for tap in np.ndindex(self.window):
             starts = np.multiply(tap, self.dilations)
-            stops = np.subtract(x.shape, spread(reach - starts, 0)).tolist()
+            stops = np.subtract(x.shape, spread((reach - starts).tolist(), 0)).tolist()
             slices.append(lax.slice(x, spread(starts.tolist(), 0), stops, spread(self.strides, 1)))
         return slices
 
