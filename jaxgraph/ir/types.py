@@ -28,12 +28,12 @@ def is_integer(dtype: np.dtype) -> bool:
     return "int" in dtype.name
 
 
-@functools.cache
-def _abbreviated(dtype: np.dtype) -> str:
+@functools.lru_cache(maxsize=4096)
+def _spelled(dtype: np.dtype, shape: tuple[int, ...]) -> str:
     name = dtype.name
     for long, short in _ABBREVIATIONS.items():
         name = name.replace(long, short)
-    return name
+    return f"{name}[{','.join(map(str, shape))}]"
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
@@ -70,7 +70,7 @@ class TensorType:
         return is_integer(self.dtype)
 
     def __repr__(self) -> str:
-        return f"{_abbreviated(self.dtype)}[{','.join(map(str, self.shape))}]"
+        return _spelled(self.dtype, self.shape)
 
 
 def compose(first: Sequence[int], second: Sequence[int]) -> Permutation:
