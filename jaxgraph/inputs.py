@@ -191,7 +191,8 @@ def _always_fits(given: np.dtype, dtype: np.dtype) -> bool:
 @exhaustion_as_error
 def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     is_text = array.dtype.kind in "OUS"
-    if is_text != (dtype.kind == "O") or (array.dtype.kind in "cMm" and dtype.kind != "c"):
+    is_other = array.dtype.names or (array.dtype.kind in "cMm" and dtype.kind != "c")
+    if is_other or is_text != (dtype.kind == "O"):
         raise Error(f"input {name!r} must hold {Declared(dtype=dtype)}, not {array.dtype}")
     if is_text:
         return array.astype(str).astype(object)

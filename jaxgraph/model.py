@@ -192,6 +192,10 @@ class Model(Displayed):
         options = self._checked(compile_options)
         if options.partitioning:
             raise Error("a JAX function takes no mesh: shard its params and inputs yourself")
+        if options.seed is not None:
+            raise Error("a JAX function takes no seed: call it with key=")
+        if options.dump:
+            raise Error("a JAX function takes no dump_to: give xla_dump_to to your own jit")
         self._require_support()
         self._require_nodes(options.keep_float32)
         function = PureFunction(self._source.graph, self._dialect, options)

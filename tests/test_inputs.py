@@ -221,3 +221,9 @@ def test_a_first_run_may_happen_while_the_user_traces():
     model, expected = jaxgraph.load(PROTO), oracle(PROTO, FEED)
     assert_same(np.asarray(jax.jit(lambda: model.run(FEED)["y"])()), expected["y"])
     assert_same(model.run(FEED), expected)
+
+
+def test_an_array_of_records_is_refused():
+    model = jaxgraph.load(parse("g (float[2] x) => (y) { y = Neg(x) }"))
+    with pytest.raises(jaxgraph.Error, match="'x' must hold"):
+        model.run({"x": np.zeros(2, [("a", "f4"), ("b", "f4")])})

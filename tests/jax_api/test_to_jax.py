@@ -99,6 +99,12 @@ def test_what_is_not_one_function_is_refused(model, message, method):
         getattr(jaxgraph.load(model), method)()
 
 
+@pytest.mark.parametrize("option", ["seed", "dump_to"])
+def test_an_option_that_would_do_nothing_is_refused(option, tmp_path):
+    with pytest.raises(jaxgraph.Error, match=f"takes no {option}"):
+        jaxgraph.load(demo()[0]).to_jax(**{option: {"seed": 0, "dump_to": tmp_path}[option]})
+
+
 def test_a_symbolic_batch_needs_vmap():
     model = parse("g (float[n,4] x) => (y) { y = MatMul(x, w) }", w=floats(4, 2))
     fn, params = jaxgraph.load(model).to_jax()
