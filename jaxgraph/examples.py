@@ -20,11 +20,13 @@ def complete(
     given: Mapping[str, Any],
     dims: Mapping[str, int] | None = None,
     seed: int = 0,
+    *,
+    is_blank: bool = False,
 ) -> tuple[dict[str, Any], list[str]]:
     """All inputs, and the dimensions that nothing gave a size and so were taken to be 1.
 
     `given` has an array, or a shape as a tuple, for some of them. Integers are 0 or 1, which suits
-    masks and indices alike.
+    masks and indices alike. Blank inputs take no memory, and are good only for their types.
     """
     sizes = interface.named_sizes(given, dims or {})
     rng, assumed = np.random.default_rng(seed), dict[str, None]()
@@ -46,6 +48,8 @@ def complete(
         if shape is None or declared.dtype is None:
             raise Error(f"input {name!r} is {declared}, which is too little to make up an example")
         require_bytes(interface.limits, f"the input {name!r}", TensorType(declared.dtype, shape))
+        if is_blank:
+            return np.broadcast_to(np.zeros((), declared.dtype), shape)
         numbers = (
             rng.standard_normal(shape) if is_float(declared.dtype) else rng.integers(2, size=shape)
         )

@@ -105,7 +105,8 @@ class PureFunction:
     def _refuse_early(self) -> None:
         """For what no shapes can mend. Other errors may come from the made-up sizes."""
         try:
-            stage = self._import(types_of(examples.complete(self._interface, {})[0]))
+            inputs, _ = examples.complete(self._interface, {}, is_blank=True)
+            stage = self._import(types_of(inputs))
         except Error:
             require_lowerings(self._graph.nodes, self._dialect)
         else:

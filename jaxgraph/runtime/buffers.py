@@ -7,9 +7,12 @@ from typing import Any
 
 import jax
 
+from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Recipe
 from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.limits import Limits, exceeded, exhaustion_as_error, require_bytes
+
+_MOST_CPU_ELEMENTS = 2**35
 
 
 def require_room_for_ends(graph: Graph, limits: Limits) -> None:
@@ -19,6 +22,17 @@ def require_room_for_ends(graph: Graph, limits: Limits) -> None:
     for value in (*graph.outputs, *folded):
         if value.type.nbytes > limits.bytes:
             require_bytes(limits, _describe(value), value.type)
+
+
+def require_cpu_can_index(graph: Graph) -> None:
+    """JAX 0.12's CPU compiler divides by zero at twice this size, and so ends the process."""
+    stored = (node for node in graph.walk() if node.op != "broadcast")
+    for value in (*(value for node in stored for value in node.outputs), *graph.outputs):
+        if value.type.size >= _MOST_CPU_ELEMENTS:
+            raise Error(
+                f"{_describe(value)} is {value.type}, and XLA's CPU backend cannot compile a "
+                "tensor of 2**35 elements or more"
+            )
 
 
 def plan_of(compiled: jax.stages.Compiled) -> Any:

@@ -155,6 +155,8 @@ class Executable:
 
     def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:
         options = xla_options(self.target.platform) | options
+        if self.target.platform == "cpu":
+            buffers.require_cpu_can_index(self.graph)
         if any(node.op == "cudnn_attention" for node in self.graph.walk()):
             options |= self.target.fused_attention.options
         with self._refusals(), onnx_semantics():

@@ -209,4 +209,4 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     plain, timed = (Path(name).read_text("utf-8") for name in ("report.html", "timed.html"))
     assert "x: f32[7]" in plain and "Time by module" not in plain and "Time by module" in timed
     assert run("report wave.onnx -o wave.onnx") == 2
-    assert "is the input" in capsys.readouterr().err
+    assert "is an input" in capsys.readouterr().err

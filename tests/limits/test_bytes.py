@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -36,8 +37,16 @@ def test_the_limit_is_exact_and_can_be_raised():
 
 def test_the_default_fits_a_large_embedding_and_the_logits_of_a_long_batch():
     text = "g (float[32,8192,8192] x, float[8192,256000] w) => (y) { y = MatMul(x, w) }"
-    (logits,) = jaxgraph.load(parse(text)).compile().graph.outputs
-    assert logits.shape == (32, 8192, 256_000)
+    fn, params = jaxgraph.load(parse(text)).to_jax()
+    shapes = {"x": (32, 8192, 8192), "w": (8192, 256_000)}
+    inputs = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    assert jax.eval_shape(fn, params, inputs)["y"].shape == (32, 8192, 256_000)
+
+
+def test_a_tensor_that_would_crash_the_cpu_compiler_is_refused():
+    model = jaxgraph.load(parse("g (int8[N] x) => (y) { [negate] y = Neg(x) }"))
+    with pytest.raises(jaxgraph.Error, match=r"'negate'.*2\*\*35 elements"):
+        model.compile(dims={"N": 2**36}, target="cpu")
 
 
 def test_export_and_dump_heed_the_models_own_limit():
@@ -45,8 +54,10 @@ def test_export_and_dump_heed_the_models_own_limit():
     proto, feed = parse(text, shape=ints(100, 2), zero=ints(0)), {"x": floats(2)}
     with pytest.raises(jaxgraph.Error, match=r"'wide'.*800 bytes"):
         jaxgraph.load(proto, limits=Limits(bytes=799)).compile(feed).dump(feed)
-    large = jaxgraph.load(parse("g (float[N] x) => (y) { y = Neg(x) }"), limits=Limits(bytes=4 * N))
-    assert [node.op_type for node in large.compile(dims={"N": N}).to_onnx().graph.node] == ["Neg"]
+    size = 3 * 2**33  # past the default limit, at 16 bytes each
+    proto = parse("g (complex128[N] x) => (y) { y = Identity(x) }")
+    large = jaxgraph.load(proto, limits=Limits(bytes=16 * size)).compile(dims={"N": size})
+    assert [node.op_type for node in large.to_onnx().graph.node] == ["Identity"]
 
 
 def test_a_broadcast_may_be_larger_while_only_its_shape_or_a_part_is_read():
