@@ -38,7 +38,9 @@ def test_a_tied_embedding_is_stored_once():
 
 
 def test_every_product_of_a_quantized_resnet_is_an_integer_one():
-    found = counts(rewritten("resnet50-qdq", pipeline.passes("gpu")))
+    found = counts(
+        rewritten("resnet50-qdq", pipeline.passes("gpu", disable=["merge_integer_dots"]))
+    )
     assert (found["integer_matmul"], found["conv"], found["matmul"]) == (54, 0, 0)
 
 

@@ -11,6 +11,7 @@ INPUTS = {"x": floats(512, 64), "small": floats(4, 64)}
 CONSTANTS = {"w": floats(64, 64) / 8}
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its CPU fusion ignores barriers")
 def test_no_block_computes_an_earlier_residual_again():
     blocks = [
         f"[dot{i}] d{i} = MatMul(t{i}, w)  [add{i}] a{i} = Add(d{i}, t{i})  "
