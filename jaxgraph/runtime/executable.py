@@ -24,6 +24,7 @@ from jaxgraph.limits import exhaustion, exhaustion_as_error
 from jaxgraph.ops.registry import Array, is_random, onnx_semantics
 from jaxgraph.runtime import buffers
 from jaxgraph.runtime.lowering import Lowering
+from jaxgraph.runtime.sections import SectionedLowering
 from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import (
     WeightStore,
@@ -115,8 +116,11 @@ class Executable:
             raise Error(f"XLA cannot compile the model for {self.target.name}: {reason}") from error
 
     def _trace(self) -> jax.stages.Lowered:
+        is_one_cpu = self.target.platform == "cpu" and self._replicated.num_devices == 1
+        kind = SectionedLowering if is_one_cpu else Lowering
+
         def function(weights: dict[str, Array], inputs: dict[str, Array], keys: Array) -> Any:
-            lowering = Lowering({c: weights[name] for name, c in self.weights.items()}, self.scopes)
+            lowering = kind({c: weights[name] for name, c in self.weights.items()}, self.scopes)
             if keys is not None:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
             return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)

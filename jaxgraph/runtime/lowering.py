@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgraph.ir.constants import Constant, Literal
-from jaxgraph.ir.graph import Graph, Node
+from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ops.registry import OPS, Array, as_tuple
 
 
@@ -26,12 +26,15 @@ class Lowering:
     ) -> tuple[Array, ...]:
         """`keys` are two random keys: for ops without a seed of their own, and for those with."""
         values = dict(zip(graph.inputs, inputs, strict=True))
-        for node in graph:
+        self._run(list(graph), values, keys)
+        return tuple(values[value] for value in graph.outputs)
+
+    def _run(self, nodes: Sequence[Node], values: dict[Value, Array], keys: Array | None) -> None:
+        for node in nodes:
             scope = self.scopes.get(node)
             with jax.named_scope(scope) if scope else contextlib.nullcontext():
                 results = self._lower(node, [values[value] for value in node.inputs], keys)
             values.update(zip(node.outputs, as_tuple(results), strict=True))
-        return tuple(values[value] for value in graph.outputs)
 
     def _lower(self, node: Node, operands: list[Array], keys: Array | None) -> Any:
         if node.is_constant:

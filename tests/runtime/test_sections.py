@@ -1,0 +1,24 @@
+import pytest
+
+from jaxgraph.runtime import sections
+from tests.provenance import networks
+from tests.support import agree
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("name", ["demo", "transformer", "looping"])
+def test_a_long_graph_is_cut_and_keeps_its_results_and_names(name, optimize, monkeypatch):
+    model, feed = getattr(networks, name)()
+
+    def working(program):
+        fates = {node.id: node.fate for node in program.source_map().nodes()}
+        assert "unknown" not in fates.values()
+        return {id for id, fate in fates.items() if fate in ("computed", "view")}
+
+    whole = agree(model, feed, 1e-4, target="cpu", optimize=optimize)
+    monkeypatch.setattr(sections, "LONGEST_WHOLE", 2)
+    monkeypatch.setattr(sections, "SECTION", 4)
+    cut = agree(model, feed, 1e-4, target="cpu", optimize=optimize)
+    assert 'inlineable="false"' in cut.hlo()
+    assert working(cut) == working(whole)
+    assert cut.profile(feed, runs=1).total_seconds > 0
