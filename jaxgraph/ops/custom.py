@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from jaxgraph.ops.registry import Array, op
 
 
@@ -29,4 +31,5 @@ class BoundFunction:
 def custom(*operands: Array, function: BoundFunction) -> Any:
     given = iter(operands)
     inputs = [next(given) if is_present else None for is_present in function.present]
-    return function.function(*inputs, **function.attrs)
+    with jax.disable_jit(False):  # or the function's loops would unroll
+        return function.function(*inputs, **function.attrs)

@@ -32,6 +32,11 @@ class OpDefinition:
     commutative: bool = False
     random: bool = False  # takes `key=`, and has the attributes `stream` and `seeded`
 
+    def trace(self, *arrays: Array, **attrs: Any) -> Any:
+        """Most of `jax.numpy` is jitted, and JAX would keep each trace of it for good."""
+        with jax.disable_jit():
+            return self.lower(*arrays, **attrs)
+
 
 OPS: dict[str, OpDefinition] = {}
 
@@ -92,12 +97,14 @@ def result_types(
 ) -> tuple[TensorType, ...]:
     if not _TYPELESS.keys().isdisjoint(attrs):
         attrs = {key: _TYPELESS.get(key, value) for key, value in attrs.items()}
-    return _result_types(name, tuple(attrs.items()), tuple(operands))
+    # Plain tuples are hashed and compared without a call into Python.
+    plain = [(operand.shape, operand.dtype) for operand in operands]
+    return _result_types(name, tuple(attrs.items()), *plain)
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _result_types(
-    name: str, attrs: tuple[tuple[str, Any], ...], operands: tuple[TensorType, ...]
+    name: str, attrs: tuple[tuple[str, Any], ...], *operands: tuple[tuple[int, ...], np.dtype]
 ) -> tuple[TensorType, ...]:
     definition, keywords = OPS[name], dict(attrs)
 
@@ -105,8 +112,8 @@ def _result_types(
         if definition.random:
             del keywords["stream"], keywords["seeded"]
             keywords["key"] = jax.random.key(0)
-        return definition.lower(*arrays, **keywords)
+        return definition.trace(*arrays, **keywords)
 
     with onnx_semantics():
-        results = jax.eval_shape(call, *(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in operands))
+        results = jax.eval_shape(call, *(jax.ShapeDtypeStruct(*each) for each in operands))
     return tuple(map(TensorType.of, as_tuple(results)))

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_float
+from jaxgraph.ops import staged
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
@@ -68,7 +69,7 @@ def group_rows(rows: Array) -> tuple[Array, Array]:
     places = jnp.arange(len(rows), dtype=np.int64)
     if not rows.size:
         return places, places == 0
-    order, _ = lax.scan(sort_by, places, rows.T, reverse=True)
+    order, _ = staged.scan(sort_by, places, rows.T, reverse=True)
     this = rows[order]
     previous = jnp.roll(this, 1, 0)
     same = (this == previous) | (jnp.isnan(this) & jnp.isnan(previous))

@@ -46,7 +46,7 @@ class Lowering:
             attrs["key"] = jax.random.fold_in(keys[int(attrs.pop("seeded"))], attrs.pop("stream"))
         if node.bodies:
             attrs["bodies"] = [functools.partial(self._call, body, keys) for body in node.bodies]
-        return definition.lower(*map(jnp.asarray, operands), **attrs)
+        return definition.trace(*map(jnp.asarray, operands), **attrs)
 
     def _call(
         self, body: Graph, keys: Array | None, *inputs: Array, iteration: Array | None = None

@@ -1,5 +1,6 @@
 """Local functions, schema function bodies, and ops of the user's own."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -124,6 +125,16 @@ def test_a_custom_op_gets_inputs_and_attributes_and_keeps_its_id():
     x = FEED["x"]
     assert_same(program.run(FEED), {"y": 5 * x, "z": x.sum() + np.float32([1, 2])})
     assert work(program.graph) == [("custom", ["mine"])] and "onnx[mine]" in program.stablehlo()
+
+
+def test_a_custom_ops_loop_stays_a_loop():
+    def halve_often(x):
+        return jax.lax.fori_loop(0, 20, lambda _, x: x / 2, x)  # noqa: TID251
+
+    custom_ops = {("local", "F"): halve_often}
+    program = jaxgraph.load(model("y = local.F(x)"), custom_ops=custom_ops).compile()
+    assert_same(program.run(FEED), {"y": FEED["x"] / 2**20})
+    assert program.stablehlo().count("stablehlo.divide") == 1
 
 
 def test_a_custom_op_takes_the_place_of_a_function_or_of_our_own():

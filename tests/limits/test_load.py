@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
+from jax.extend.core import Jaxpr
 
 import jaxgraph
 from jaxgraph.ir import Graph
@@ -138,6 +139,17 @@ def test_what_is_evicted_is_freed(case, monkeypatch):
         if i in (3, 6):
             counts.append(alive())
     assert all(after <= before for before, after in zip(*counts, strict=True))
+
+
+def test_no_trace_outlives_its_program(monkeypatch):
+    monkeypatch.setattr("jaxgraph.model._PROGRAMS_KEPT", 1)
+    text = "g (float[3,N,5] x) => (y) { a = Softmax(x) b = MatMul(a, w) y = Clip(b, low) }"
+    model, counts = jaxgraph.load(parse(text, w=floats(5, 2), low=np.float32(0))), []
+    for rows in range(11, 15):
+        model.run({"x": floats(3, rows, 5)})
+        gc.collect()
+        counts.append(sum(type(each) is Jaxpr for each in gc.get_objects()))
+    assert counts[-1] <= counts[1]
 
 
 def test_clearing_jaxs_caches_recompiles_nothing():

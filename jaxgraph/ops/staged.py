@@ -1,0 +1,27 @@
+"""JAX's control flow for ops, which are traced with `jit` disabled. There `lax`'s would unroll."""
+
+# ruff: noqa: TID251
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def _staged(control: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        plain = [jax.disable_jit()(each) if callable(each) else each for each in arguments]
+        with jax.disable_jit(False):
+            return control(*plain, **keywords)
+
+    return call
+
+
+cond = _staged(lax.cond)
+fori_loop = _staged(lax.fori_loop)
+map = _staged(lax.map)
+scan = _staged(lax.scan)
+while_loop = _staged(lax.while_loop)
