@@ -22,7 +22,7 @@ from jaxgraph.converters.files import read_model
 from jaxgraph.converters.staging import Frontier, import_stage
 from jaxgraph.converters.support import Dialect
 from jaxgraph.ir import TensorType
-from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites import driver, pipeline
 
 WIDTH = 8
 SHAPE = (1, WIDTH, WIDTH, WIDTH)
@@ -100,15 +100,17 @@ def import_and_rewrite(model: onnx.ModelProto) -> tuple[float, float]:
     frontier = Frontier.of(read_model(model).graph)
     stage = import_stage(frontier, {"x": TensorType(np.float32, SHAPE)}, {}, Dialect({}))
     imported = time.process_time()
-    pipeline.optimize(stage.graph, pipeline.passes("cpu"))
+    driver.optimize(stage.graph, pipeline.passes("cpu"))
     return imported - start, time.process_time() - imported
 
 
-def report_growth(name: str, nodes: int) -> None:
+def report_growth(name: str, nodes: int, rounds: int) -> None:
     import_and_rewrite(stacked(BLOCKS[name], 100))  # fills the cache of result types
+    models = {count: stacked(BLOCKS[name], count) for count in (nodes // 10, nodes)}
+    times = [list(map(import_and_rewrite, models.values())) for _ in range(rounds)]
     totals = []
-    for count in (nodes // 10, nodes):
-        importing, rewriting = import_and_rewrite(stacked(BLOCKS[name], count))
+    for count, samples in zip(models, zip(*times, strict=True), strict=True):
+        importing, rewriting = min(samples, key=sum)
         totals.append(importing + rewriting)
         growth = f", {totals[-1] / totals[0]:.1f} times as long" if count == nodes else ""
         print(
@@ -137,9 +139,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[*BLOCKS, "call"])
     parser.add_argument("--nodes", type=int, default=100_000, help="the larger of the two sizes")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the fastest counts")
     arguments = parser.parse_args()
     for each in BLOCKS:
         if arguments.only in (None, each):
-            report_growth(each, arguments.nodes)
+            report_growth(each, arguments.nodes, arguments.rounds)
     if arguments.only in (None, "call"):
         report_call_overhead()

@@ -57,7 +57,7 @@ class Context(Builder):
     """Builds the IR of one ONNX node, all of it carrying that node's symbols."""
 
     def __init__(self, importer: Importer, source: SourceNode) -> None:
-        super().__init__(importer.graph, source.origins)
+        super().__init__(importer.graph, source.ids)
         self.importer, self.source, self.opset = importer, source, source.opset
         self.limits = importer.dialect.limits
         self.copies = importer.copies  # how often what it builds is unrolled

@@ -50,6 +50,7 @@ class Importer:
         self.constants = dict(constants)  # each becomes a node when it is first read
         self.items: dict[str, Item] = {}
         self.known, self.sizes = KnownValues(), Sizes(dialect.limits)
+        self._reader = NodeBuilder(graph)  # makes the constants, which are no ONNX node's work
         self.copies = 1  # more in a body that its owner unrolls
 
     def read(self, name: str) -> Item:
@@ -106,23 +107,21 @@ class Importer:
             self.graph.ledger.origins.setdefault(id, origin)
 
     def depart(self, node: SourceNode, reason: Reason) -> None:
-        self.graph.ledger.depart(node.origins, reason, "import")
+        self.graph.ledger.depart(node.ids, reason, "import")
 
     def finish(self, outputs: list[Value]) -> Graph:
         """Close the graph, and drop the shape arithmetic that became attributes."""
         self.sizes.require_stored(outputs)
         self.graph.outputs = outputs
-        nodes = [node for node in self.graph if node.outputs and node.outputs[0] in self.known]
-        sweep(nodes, "folded", "import")
+        sweep(self.known.unused(), "folded", "import")
         return self.graph
 
     def _first_read(self, name: str) -> Item:
         constant = self.constants[name]
         if isinstance(constant, np.ndarray):
             return ON_HOST
-        builder = NodeBuilder(self.graph)
-        value = builder.constant(constant)
-        self.known.learn(*builder.fresh)
+        value = self._reader.constant(constant)
+        self.known.learn_constant(value, constant)
         return value
 
     def _call(self, context: Context, node: SourceNode) -> Any:

@@ -22,9 +22,15 @@ class KnownValues:
     def __contains__(self, value: Value) -> bool:
         return value in self._constants
 
+    def unused(self) -> list[Node]:
+        return [value.producer for value in self._constants if value.producer and not value.uses]
+
+    def learn_constant(self, value: Value, constant: Constant) -> None:
+        self._constants[value] = constant
+
     def learn(self, node: Node) -> None:
         if node.is_constant:
-            self._constants[node.output] = node.attrs["value"]
+            self.learn_constant(node.output, node.attrs["value"])
         elif (
             not node.bodies
             and not OPS[node.op].random

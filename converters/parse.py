@@ -115,7 +115,7 @@ class _Parser:
         """Keep made-up ids clear of the names that the model itself uses."""
         for node in nodes:
             self._reserved.add(text(node.name))
-            for attribute in node.attribute:
+            for attribute in node.attribute[:]:
                 if attribute.type == AttributeProto.GRAPH:
                     self.reserve(attribute.g.node)
 
@@ -177,9 +177,10 @@ class _Parser:
         scope: _Scope,
         given_names: Mapping[str, str] | None = None,
     ) -> list[SourceNode]:
+        protos = protos[:]  # here and below: protobuf slices a list much faster than it iterates
         ids = [self._id(proto, scope) for proto in protos]
         for proto in protos:
-            for name in filter(None, proto.output):
+            for name in filter(None, proto.output[:]):
                 self._define(name, scope, given_names.get(name) if given_names else None)
         nodes = []
         for id, proto in zip(ids, protos, strict=True):
@@ -221,8 +222,8 @@ class _Parser:
         return SourceNode(
             id,
             text(proto.op_type),
-            scope.resolve(proto.input, subject),
-            scope.resolve(proto.output, subject),
+            scope.resolve(proto.input[:], subject),
+            scope.resolve(proto.output[:], subject),
             opsets,
             domain,
             attrs,
@@ -258,7 +259,7 @@ class _Parser:
 
 def _module(proto: onnx.NodeProto) -> str:
     """PyTorch's dynamo exporter numbers its nodes, and keeps their modules in the metadata."""
-    for entry in proto.metadata_props:
+    for entry in proto.metadata_props[:]:
         if entry.key == "pkg.torch.onnx.name_scopes":
             # A Python list: the root, ever deeper dotted paths, and the op.
             paths = text(entry.value).strip("[]").split(", ")[:-1]

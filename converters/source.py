@@ -65,6 +65,11 @@ class SourceNode:
         return self.lineage.working if self.lineage else {self.id: self.origin}
 
     @property
+    def ids(self) -> tuple[str, ...]:
+        """Those of its `origins`."""
+        return tuple(self.lineage.working) if self.lineage else (self.id,)
+
+    @property
     def symbols(self) -> Symbols:
         return self.lineage.symbols if self.lineage else Symbols([self.id])
 

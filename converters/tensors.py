@@ -79,10 +79,10 @@ class TensorReader:
             dtype = numpy_dtype(tensor.data_type)
         except Error as error:
             raise Error(f"tensor {tensor.name!r}: {error}") from None
-        bits = _bits(dtype)
-        size = -(-math.prod(tensor.dims) * bits // 8)
+        bits, shape = _bits(dtype), tensor.dims[:]
+        size = -(-math.prod(shape) * bits // 8)
         try:
-            if any(dim < 0 for dim in tensor.dims):
+            if shape and min(shape) < 0:
                 raise ValueError("a dimension is negative")
             if tensor.data_location == TensorProto.EXTERNAL:
                 raw = self._external.read(tensor, size)
@@ -93,12 +93,12 @@ class TensorReader:
             if raw.size != size:
                 raise ValueError(f"it has {raw.size} bytes, where {dtype} takes {size}")
             if bits < 8:
-                packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims)
+                packed = TensorProto(data_type=tensor.data_type, dims=shape)
                 packed.raw_data = raw.tobytes()
                 return numpy_helper.to_array(packed)
-            return raw.view(dtype).reshape(tuple(tensor.dims))
+            return raw.view(dtype).reshape(shape)
         except (ValueError, TypeError) as error:
-            shape, reason = list(tensor.dims), str(error).partition(" Failed to reshape")[0]
+            reason = str(error).partition(" Failed to reshape")[0]
             raise Error(f"the data of tensor {tensor.name!r} is not {shape}: {reason}") from None
 
     def read_sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:

@@ -32,7 +32,7 @@ from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import onnx_semantics
 from jaxgraph.options import Options
-from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites import driver
 from jaxgraph.rewrites.gpu_attention import attention_to_cudnn
 from jaxgraph.rewrites.reverse_mode import bound_loop
 from jaxgraph.runtime.narrowing import has_float64
@@ -132,7 +132,7 @@ class PureFunction:
             replace(builder, weights)
         # cuDNN's call has no forward derivative, and neither runs nor exports without that GPU.
         passes = self._options.passes.without(attention_to_cudnn)
-        pipeline.optimize(graph, [*passes, (bound_loop,)])
+        driver.optimize(graph, [*passes, (bound_loop,)])
         platform = self._options.target.platform
         return stage, Traceable(graph, trained, platform, self._options.symbols)
 

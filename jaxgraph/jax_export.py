@@ -10,8 +10,8 @@ import jax
 from jaxgraph.converters.one_stage import refuse, require_one_stage
 from jaxgraph.converters.staging import DataType, Frontier, import_stage, select
 from jaxgraph.ir.types import TensorType
+from jaxgraph.rewrites.driver import optimize
 from jaxgraph.rewrites.gpu_attention import attention_to_cudnn
-from jaxgraph.rewrites.pipeline import optimize
 from jaxgraph.runtime.executable import abstract
 from jaxgraph.runtime.exporting import exported
 from jaxgraph.stages import Stage, Stages, gather

@@ -31,7 +31,7 @@ from jaxgraph.provenance.build import CompiledStage, build
 from jaxgraph.provenance.dumps import SOURCE_MAP_NAME
 from jaxgraph.provenance.profile import Profile
 from jaxgraph.provenance.source_map import Explanation, Kernels, SourceMap
-from jaxgraph.rewrites.pipeline import optimize
+from jaxgraph.rewrites.driver import optimize
 from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.executable import Executable

@@ -31,7 +31,7 @@ from jaxgraph.ir.graph import Graph
 from jaxgraph.limits import exhaustion_as_error
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.options import Options
-from jaxgraph.rewrites.pipeline import optimize
+from jaxgraph.rewrites.driver import optimize
 from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.executable import Executable

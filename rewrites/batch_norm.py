@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.ir.constants import Constant, Literal
+from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.bounds import Uncrowded
@@ -28,23 +28,22 @@ def batch_norm_into_conv(
         return Declined("the convolution's result has another user")
     if x.dtype == np.float16:
         return Declined("float16 may not hold the scaled kernel")
-    constants = [value.constant for value in (scale, shift, mean, variance, kernel, *bias)]
-    if None in constants:
-        return Declined("a weight or statistic is computed at run time")
+    operands = (kernel, scale, shift, mean, variance, *bias)
     wide = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
-    widened = [_cast(constant, wide) for constant in constants if constant is not None]
-    folded = _folded(*widened, epsilon=Literal(np.array(root.attrs["epsilon"], wide)))
+    constants = [_cast(constant, wide) for value in operands if (constant := value.constant)]
+    if len(constants) < len(operands):
+        return Declined("a weight or statistic is computed at run time")
+    folded = _folded(*constants, epsilon=root.attrs["epsilon"])
     b.symbols = (*conv.symbols.working, *root.symbols.working)
-    return b.conv(x, *(b.constant(_cast(each, x.dtype)) for each in folded), **conv.attrs)
+    return b.conv(x, *[b.constant(_cast(each, x.dtype)) for each in folded], **conv.attrs)
 
 
-def _folded(*constants: Constant, epsilon: Constant) -> tuple[Constant, Constant]:
-    """The kernel and the bias."""
-    scale, shift, mean, variance, kernel, *bias = constants
-    gain = recipe("div", scale, recipe("sqrt", recipe("add", variance, epsilon)))
-    offset = recipe("sub", *bias, mean) if bias else recipe("neg", mean)
-    per_filter = recipe("reshape", gain, shape=(*gain.type.shape, *(1,) * (kernel.type.rank - 1)))
-    return recipe("mul", kernel, per_filter), recipe("add", recipe("mul", offset, gain), shift)
+def _folded(kernel: Constant, *vectors: Constant, epsilon: float) -> tuple[Constant, Constant]:
+    scale, _, _, variance, *_ = vectors
+    return (
+        recipe("normalized_kernel", kernel, scale, variance, epsilon=epsilon),
+        recipe("normalized_bias", *vectors, epsilon=epsilon),
+    )
 
 
 def _cast(constant: Constant, dtype: np.dtype) -> Constant:

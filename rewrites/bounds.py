@@ -24,10 +24,9 @@ def is_crowded(node: Node) -> bool:
 class Uncrowded(Op):
     """A pattern's root, which matches only if none of the matched ops is crowded."""
 
-    def match_node(self, node: Node, match: Match) -> Iterator[Match]:
-        for found in super().match_node(node, match):
-            if not any(map(is_crowded, found.nodes)):
-                yield found
+    def match_node(self, node: Node, match: Match) -> list[Match]:
+        matches = super().match_node(node, match)
+        return [found for found in matches if not any(map(is_crowded, found.nodes))]
 
 
 def newest_users(value: Value) -> Iterator[Node]:

@@ -23,17 +23,18 @@ def dead_code(b: Builder, root: Node) -> Outcome:
     return {}
 
 
-@rule(AnyNode())
+@rule(AnyNode(shared=True))
 def common_subexpression(b: Builder, root: Node, memo: dict[Any, Node]) -> Outcome:
     """Compute once what two nodes compute alike. Random ops are independent draws."""
     if root.is_constant or root.bodies or OPS[root.op].random:
         return None
     key = _computation(root)
-    twin = memo.setdefault(key, root)
-    if twin is root:
-        return None
-    if twin.is_live and _computation(twin) == key and _spelling(twin) == _spelling(root):
-        return twin.outputs
+    # The memo lacks a node that was an operand's only user then. It is that operand's oldest now.
+    oldest = [next(iter(value.uses))[0] for value in root.inputs if len(value.uses) > 1]
+    for twin in (memo.get(key, root), *oldest):
+        is_other = twin is not root and twin.op == root.op and twin.is_live and twin.is_used
+        if is_other and _computation(twin) == key and _spelling(twin) == _spelling(root):
+            return twin.outputs
     memo[key] = root
     return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxgraph.errors import Error
@@ -19,12 +19,15 @@ from jaxgraph.rewrites.pattern import AnyNode, Match, Op
 from jaxgraph.rewrites.rules import Declined, Rule
 
 _APPLICATIONS_PER_NODE = 50
+_NOTHING = Match({}, ())
 
 
-def run_pass(graph: Graph, rules: Sequence[Rule], stop_after: int | None = None) -> None:
+@collector_paused()
+def optimize(graph: Graph, passes: Iterable[Sequence[Rule]], stop_after: int | None = None) -> None:
     """Earlier rules go first. `stop_after` is the number in the ledger of the last application."""
-    with collector_paused():
-        _Pass(graph, rules, stop_after).run()
+    nodes = _worth_a_visit(list(graph.walk()))
+    for rules in passes:
+        nodes = _Pass(graph, rules, stop_after).run(nodes)
 
 
 class _Pass:
@@ -39,41 +42,43 @@ class _Pass:
         self._declines: dict[tuple[Node, Rule], str] = {}
         self._builder = Builder(graph)
 
-    def run(self) -> None:
+    def run(self, nodes: list[Node]) -> list[Node]:
+        """Takes and returns the nodes to visit, so that an unchanged graph is ordered only once."""
         start = len(self._applications)
-        nodes = list(self._graph.walk())
         cap = start + _APPLICATIONS_PER_NODE * (len(nodes) + 10)
         self._sweep(nodes, self._index, cap)
         # An edit requeues its neighbours. A pattern can be deeper than that, hence more sweeps.
         while len(self._applications) > start:
             start = len(self._applications)
-            self._sweep(list(self._graph.walk()), self._far_sighted, cap)
+            nodes = _worth_a_visit(list(self._graph.walk()))
+            self._sweep(nodes, self._far_sighted, cap)
         for (node, rule), reason in self._declines.items():
             if node.is_live:
                 self._graph.ledger.declines[Decline(rule.name, tuple(node.symbols), reason)] = None
+        return nodes
 
     def _sweep(self, nodes: list[Node], index: Index, cap: int) -> None:
         # A stack that holds each node once, with the index of the rules to try there.
-        worklist = dict.fromkeys(_worth_a_visit(nodes), index)
+        worklist = dict.fromkeys(nodes, index)
         while worklist and len(self._applications) < self._stop_after:
             node, index = worklist.popitem()
             if not (node.is_live and (candidates := index.candidates(node))):
                 continue
-            if touched := self._visit(node, candidates):
-                worklist.update(dict.fromkeys(_worth_a_visit(touched), self._index))
+            if (touched := self._visit(node, candidates)) is None:
+                continue
+            worklist.update(dict.fromkeys(_worth_a_visit(touched), self._index))
             if len(self._applications) > cap:
                 names = dict.fromkeys(each.rule for each in self._applications[-20:])
                 raise Error(f"the rules do not converge: {', '.join(names)} keep firing")
 
-    def _visit(self, node: Node, candidates: list[tuple[Rule, Op]]) -> list[Node]:
-        start = Match({"root": node}, (node,))
+    def _visit(self, node: Node, candidates: list[tuple[Rule, Op]]) -> list[Node] | None:
+        if self._builder.graph is not node.graph:
+            self._builder = Builder(node.graph)
         for rule, pattern in candidates:
             # The index has checked the op, which is all that a bare pattern asks for.
             is_bare = not pattern.operands and pattern.name is None
-            matches = (start,) if is_bare else pattern.match_node(node, Match(start.bindings, ()))
-            for match in matches:
-                if (builder := self._builder).graph is not node.graph:
-                    builder = self._builder = Builder(node.graph)
+            for match in (_NOTHING,) if is_bare else pattern.match_node(node, _NOTHING):
+                builder = self._builder
                 try:
                     touched = self._apply(builder, rule, node, match)
                 except InvalidGraphError as error:
@@ -84,12 +89,14 @@ class _Pass:
                     self._builder = Builder(node.graph)
                 if touched is not None:
                     return touched
-        return []
+        return None
 
     def _apply(self, builder: Builder, rule: Rule, root: Node, match: Match) -> list[Node] | None:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name in rule.parameters:
-            if name == "memo":
+            if name == "root":
+                arguments[name] = root
+            elif name == "memo":
                 arguments[name] = self._memos[rule]
             elif name in match.bindings:
                 arguments[name] = match.bindings[name]
@@ -99,7 +106,9 @@ class _Pass:
         if isinstance(outcome, Declined):
             self._declines[root, rule] = outcome.reason
             return None
-        return replace(builder, _replacements(root, outcome), rule=rule.name, matched=match.nodes)
+        return replace(
+            builder, _replacements(root, outcome), rule=rule.name, matched=match.nodes or (root,)
+        )
 
 
 def _worth_a_visit(nodes: list[Node]) -> list[Node]:
@@ -110,11 +119,11 @@ def _worth_a_visit(nodes: list[Node]) -> list[Node]:
 def _replacements(
     root: Node, outcome: Value | Sequence[Value] | Mapping[Value, Value]
 ) -> Mapping[Value, Value]:
-    values: Any = [outcome] if type(outcome) is Value else outcome
-    if isinstance(values, Mapping):
-        return values
-    if not isinstance(values, Sequence):
-        values = [values]
+    if type(outcome) is Value and len(root.outputs) == 1:
+        return {root.outputs[0]: outcome}
+    if isinstance(outcome, Mapping):
+        return outcome
+    values = outcome if isinstance(outcome, Sequence) else [outcome]
     if len(values) != len(root.outputs):
         raise InvalidGraphError(f"it returned {len(values)} values for {len(root.outputs)} results")
     return dict(zip(root.outputs, values, strict=True))

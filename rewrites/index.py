@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgraph.ir.graph import Node
 from jaxgraph.ops.registry import OPS
-from jaxgraph.rewrites.pattern import AnyNode, AnyOf, Const, Op, Pattern, Scalar
+from jaxgraph.rewrites.pattern import After, AnyNode, AnyOf, Const, Op, Pattern, Scalar
 from jaxgraph.rewrites.rules import Rule
 
 _Sources = Sequence[str | None]  # for each operand, its producer's op, or None for an input
@@ -21,20 +21,30 @@ class Index:
 
     def candidates(self, node: Node) -> list[tuple[Rule, Op]]:
         """In the order of the rules."""
-        sources = [value.producer.op if value.producer else None for value in node.inputs]
-        key = (node.op, node.is_used, *sources)
+        sources, shares_all = [], True
+        for value in node.inputs:
+            source = value.producer.op if value.producer else None
+            sources.append(source)
+            if len(value.uses) == 1 and source not in _CONSTANTS:
+                shares_all = False
+        key = (node.op, node.is_used, shares_all, *sources)
         found = self._found.get(key)
         if found is None:
-            found = [pair for pair in self._pairs if _fits(pair[1], node, sources)]
+            found = [pair for pair in self._pairs if _fits(pair[1], node, sources, shares_all)]
             self._found[key] = found
         return found
 
 
-def _fits(pattern: Op, node: Node, sources: _Sources) -> bool:
+def _fits(pattern: Op, node: Node, sources: _Sources, shares_all: bool) -> bool:
     op = node.op
     if isinstance(pattern, AnyNode):
-        has_constants = set(sources) <= _CONSTANTS
-        return not (pattern.unused and node.is_used) and (has_constants or not pattern.constants)
+        return not (
+            (pattern.unused and node.is_used)
+            or (pattern.constants and not _CONSTANTS.issuperset(sources))
+            or (pattern.shared and not shares_all)
+        )
+    if isinstance(pattern, After) and pattern.source not in sources:
+        return False
     if pattern.ops is not None and op not in pattern.ops:
         return False
     if len(pattern.operands) != len(sources) or not sources:

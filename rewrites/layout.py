@@ -16,7 +16,7 @@ from jaxgraph.ir.types import Permutation, compose, invert
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS, as_tuple
 from jaxgraph.rewrites.bounds import is_crowded, newest_users
-from jaxgraph.rewrites.pattern import Op
+from jaxgraph.rewrites.pattern import After, Op
 from jaxgraph.rewrites.recipes import rearranged, recipe, settled
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.shapes import keeps_order
@@ -67,7 +67,7 @@ def kernel_outputs_first(b: Builder, root: Node) -> Outcome:
     return b.conv(x, kernel, *bias, like=root, **root.attrs, outputs_first=True)
 
 
-@rule(Op(_ELEMENTWISE))
+@rule(After("transpose", _ELEMENTWISE))
 def sink_transpose(b: Builder, root: Node) -> Outcome:
     """op(to_first(x), ...) -> to_first(op(x, ...)) for an elementwise op."""
     shape = root.output.shape
@@ -81,7 +81,7 @@ def sink_transpose(b: Builder, root: Node) -> Outcome:
     return b.transpose(y, perm=_to_first(len(shape)), like=lead.producer)
 
 
-@rule(Op([*_ALONG_AXES, *_REDUCTIONS]), exact=False)
+@rule(After("transpose", [*_ALONG_AXES, *_REDUCTIONS]), exact=False)
 def sink_transpose_along_axes(b: Builder, root: Node) -> Outcome:
     """The same for an op with axes, which are renumbered."""
     data = root.inputs if root.op == "concat" else root.inputs[:1]

@@ -8,12 +8,13 @@ from jaxgraph.rewrites.pattern import Op, Scalar
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 
-@rule(Op(("reshape", "broadcast", "cast", "slice", "concat", "split", "transpose"), "x"))
-def identity_op(b: Builder, root: Node, x: Value) -> Outcome:
+@rule(Op(("reshape", "broadcast", "cast", "slice", "concat", "split", "transpose")))
+def identity_op(b: Builder, root: Node) -> Outcome:
     """Remove a reshape, slice, cast or the like that changes nothing."""
-    perm = root.attrs.get("perm", ())
-    keeps_type = len(root.outputs) == 1 and root.output.type == x.type
-    return x if keeps_type and list(perm) == sorted(perm) else None
+    x, perm = root.inputs[0], root.attrs.get("perm", ())
+    if len(root.inputs) > 1 or len(root.outputs) > 1 or list(perm) != sorted(perm):
+        return None
+    return x if root.output.type == x.type else None
 
 
 @rule(Op(("add", "sub"), "x", Scalar(0)), Op(("mul", "div", "pow"), "x", Scalar(1)))

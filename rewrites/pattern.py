@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.graph import Node, Value
@@ -20,19 +19,18 @@ class Match(NamedTuple):
 
 
 class Pattern:
-    def match(self, value: Value, match: Match) -> Iterator[Match]:
+    def match(self, value: Value, match: Match) -> list[Match]:
         """Every way in which `value` extends `match`."""
         raise NotImplementedError
 
 
-def _bind(name: str | None, item: Value | Node, match: Match) -> Iterator[Match]:
+def _bind(name: str | None, item: Value, match: Match) -> list[Match]:
     if name is None or match.bindings.get(name) is item:
-        yield match
-    elif name not in match.bindings:
-        yield Match({**match.bindings, name: item}, match.nodes)
+        return [match]
+    return [] if name in match.bindings else [Match({**match.bindings, name: item}, match.nodes)]
 
 
-def _match(pattern: Pattern | str, value: Value, match: Match) -> Iterator[Match]:
+def _match(pattern: Pattern | str, value: Value, match: Match) -> list[Match]:
     return _bind(pattern, value, match) if isinstance(pattern, str) else pattern.match(value, match)
 
 
@@ -47,40 +45,58 @@ class Op(Pattern):
     ) -> None:
         self.ops = None if op is None else (op,) if isinstance(op, str) else tuple(op)
         self.operands, self.name = operands, name
+        self._names = [(i, each) for i, each in enumerate(operands) if isinstance(each, str)]
+        self._inner = [(i, each) for i, each in enumerate(operands) if not isinstance(each, str)]
         for each in self.ops or ():
             if each not in OPS:
                 raise Error(f"there is no op {each!r}.{did_you_mean(each, OPS)}")
 
-    def match(self, value: Value, match: Match) -> Iterator[Match]:
-        return iter(()) if value.producer is None else self.match_node(value.producer, match)
+    def match(self, value: Value, match: Match) -> list[Match]:
+        return [] if value.producer is None else self.match_node(value.producer, match)
 
-    def match_node(self, node: Node, match: Match) -> Iterator[Match]:
+    def match_node(self, node: Node, match: Match) -> list[Match]:
         if self.ops is not None and node.op not in self.ops:
-            return
+            return []
         if self.operands and len(self.operands) != len(node.inputs):
-            return
-        for bound in _bind(self.name, node, Match(match.bindings, (*match.nodes, node))):
-            yield from self._match_operands(node.inputs, 0, bound)
-            if self.operands and OPS[node.op].commutative:
-                yield from self._match_operands(node.inputs[::-1], 0, bound)
+            return []
+        found = self._match_operands(node, node.inputs, match)
+        if self.operands and OPS[node.op].commutative:
+            return found + self._match_operands(node, node.inputs[::-1], match)
+        return found
 
-    def _match_operands(self, values: list[Value], index: int, match: Match) -> Iterator[Match]:
-        if index == len(self.operands):
-            yield match
-        else:
-            for extended in _match(self.operands[index], values[index], match):
-                yield from self._match_operands(values, index + 1, extended)
+    def _match_operands(self, node: Node, values: list[Value], match: Match) -> list[Match]:
+        bindings = match.bindings.copy()
+        if self.name is not None and bindings.setdefault(self.name, node) is not node:
+            return []
+        for position, name in self._names:
+            if bindings.setdefault(name, values[position]) is not values[position]:
+                return []
+        matches = [Match(bindings, (*match.nodes, node))]
+        for position, pattern in self._inner:
+            matches = [more for each in matches for more in pattern.match(values[position], each)]
+        return matches
+
+
+class After(Op):
+    """A pattern's root: one of `ops`, with any operand that comes from the op `source`."""
+
+    def __init__(self, source: str, ops: Sequence[str]) -> None:
+        super().__init__(ops)
+        self.source = source
 
 
 class AnyNode(Op):
     """For a rule that looks no further than the node's own edges, and so needs only one sweep.
 
-    It can be held to the nodes that are `unused`, or to those whose operands are `constants`.
+    It can be held to the nodes that are `unused`, to those whose operands are `constants`, or to
+    those whose other operands are all `shared` with further users.
     """
 
-    def __init__(self, *, unused: bool = False, constants: bool = False) -> None:
+    def __init__(
+        self, *, unused: bool = False, constants: bool = False, shared: bool = False
+    ) -> None:
         super().__init__(None)
-        self.unused, self.constants = unused, constants
+        self.unused, self.constants, self.shared = unused, constants, shared
 
 
 @dataclass(frozen=True)
@@ -89,9 +105,8 @@ class Const(Pattern):
 
     name: str | None = None
 
-    def match(self, value: Value, match: Match) -> Iterator[Match]:
-        if value.constant is not None:
-            yield from _bind(self.name, value, match)
+    def match(self, value: Value, match: Match) -> list[Match]:
+        return [] if value.constant is None else _bind(self.name, value, match)
 
 
 @dataclass(frozen=True)
@@ -100,20 +115,18 @@ class Scalar(Pattern):
 
     number: float
 
-    def match(self, value: Value, match: Match) -> Iterator[Match]:
-        if (literal := value.literal) is None:
-            return
+    def match(self, value: Value, match: Match) -> list[Match]:
+        if (literal := value.literal) is None or literal.dtype.kind == "c":
+            return []
         # Exporters round an irrational number either way, but they write 0.5 and 1 exactly.
         is_rounded = value.type.is_float and not (self.number * 2.0).is_integer()
         slack = float(jnp.finfo(value.dtype).eps) * abs(self.number) if is_rounded else 0
-        if literal.dtype.kind != "c" and np.all(abs(literal.astype(float) - self.number) <= slack):
-            yield match
+        return [match] if (abs(literal.astype(float) - self.number) <= slack).all() else []
 
 
 class AnyOf(Pattern):
     def __init__(self, *options: Pattern | str) -> None:
         self.options = options
 
-    def match(self, value: Value, match: Match) -> Iterator[Match]:
-        for option in self.options:
-            yield from _match(option, value, match)
+    def match(self, value: Value, match: Match) -> list[Match]:
+        return [found for option in self.options for found in _match(option, value, match)]

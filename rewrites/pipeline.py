@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.ir.collector import collector_paused
-from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites import (
     algebra,
     attention,
@@ -40,7 +38,6 @@ from jaxgraph.rewrites import (
     softmax,
     transposed_dots,
 )
-from jaxgraph.rewrites.driver import run_pass
 from jaxgraph.rewrites.rules import Rule
 
 Pass = tuple[Rule, ...]
@@ -217,9 +214,3 @@ def passes(
             (*_INTEGER_MERGING, *_JOINING, *(_CPU_MEMORY if platform == "cpu" else ())),
         ),
     )
-
-
-@collector_paused()  # also between the passes
-def optimize(graph: Graph, pipeline: Iterable[Pass], stop_after: int | None = None) -> None:
-    for rules in pipeline:
-        run_pass(graph, rules, stop_after)

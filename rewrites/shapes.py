@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.graph import Node
 from jaxgraph.ir.types import compose
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.bounds import is_crowded
@@ -58,8 +58,9 @@ def merge_transposes(b: Builder, root: Node) -> Outcome:
     return x if list(perm) == sorted(perm) else b.transpose(x, perm=perm)
 
 
-@rule(Op("transpose", "x"))
-def transpose_as_reshape(b: Builder, root: Node, x: Value) -> Outcome:
+@rule(Op("transpose"))
+def transpose_as_reshape(b: Builder, root: Node) -> Outcome:
     """A transpose that moves no element is a reshape."""
+    (x,) = root.inputs
     is_reshape = keeps_order(x.shape, root.attrs["perm"])
     return b.reshape(x, shape=root.output.shape) if is_reshape else None

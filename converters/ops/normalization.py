@@ -9,6 +9,7 @@ import numpy as np
 from jaxgraph.converters.context import Context
 from jaxgraph.converters.registry import converts, present
 from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
 
@@ -155,11 +156,13 @@ def batch_normalization(
     # Without `spatial`, each position has statistics of its own. One axis is one channel.
     channels = (x.shape[1:2] if spatial else x.shape[1:]) or (1,)
     for vector in (scale, bias, mean, variance):
-        c.require(vector.shape == channels, f"needs {list(channels)} values, not {vector.type}")
-    flat = x if spatial and x.rank > 1 else c.reshape(x, shape=(x.shape[0], scale.type.size))
+        if vector.shape != channels:
+            raise Error(f"needs {list(channels)} values, not {vector.type}")
+    length = (scale.type.size,)
+    flat = x if spatial and x.rank > 1 else c.reshape(x, shape=(x.shape[0], *length))
 
     def normalized(*statistics: Value) -> Value:
-        vectors = [c.reshaped(v, [v.type.size]) for v in (scale, bias, *statistics)]
+        vectors = [c.reshaped(v, length) for v in (scale, bias, *statistics)]
         return c.reshaped(c.batch_norm(flat, *vectors, axis=1, epsilon=epsilon), x.shape)
 
     # Before opset 14, asking for the statistics is what selects training.

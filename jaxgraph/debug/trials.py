@@ -20,7 +20,7 @@ from jaxgraph.errors import PerformanceWarning
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.ledger import Application
 from jaxgraph.options import Options
-from jaxgraph.rewrites import pipeline, precision
+from jaxgraph.rewrites import driver, pipeline, precision
 from jaxgraph.runtime.entropy import Entropy
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.stages import Caller, Stages
@@ -41,7 +41,7 @@ class _TrialStages(Stages):
 
     def _rewrite(self, graph: Graph) -> None:
         left = None if self._stop_after is None else self._stop_after - len(self.applications)
-        pipeline.optimize(graph, self._options.passes, left)
+        driver.optimize(graph, self._options.passes, left)
         self.applications += [(graph, each) for each in graph.ledger.applications]
         self.graphs.append(graph)
 

@@ -6,6 +6,7 @@ comparing two recipes never walks them, and a recipe has the same digest in ever
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,13 +16,18 @@ import numpy as np
 from jaxgraph.ir.types import TensorType
 
 
+@functools.lru_cache(maxsize=4096)
+def _heading(kind: str, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    return f"{kind}\0{TensorType(dtype, shape)}\0".encode()
+
+
 class Constant:
     __slots__ = ("digest", "type")
 
-    def __init__(self, type: TensorType, *identity: bytes) -> None:
+    def __init__(self, type: TensorType, identity: bytes) -> None:
         self.type = type
-        parts = (self.__class__.__name__.encode(), repr(type).encode(), *identity)
-        self.digest = hashlib.blake2b(b"\0".join(parts), digest_size=16).digest()
+        content = _heading(self.__class__.__name__, type.dtype, type.shape) + identity
+        self.digest = hashlib.blake2b(content, digest_size=16).digest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self.digest == other.digest
@@ -74,7 +80,7 @@ class Recipe(Constant):
         index: int = 0,
     ) -> None:
         call = ascii((op, sorted(attrs.items()), index)).encode()
-        super().__init__(type, call, *(operand.digest for operand in operands))
+        super().__init__(type, b"\0".join([call, *[operand.digest for operand in operands]]))
         self.op, self.attrs, self.operands, self.index = op, attrs, tuple(operands), index
         self.name: str = next(filter(None, map(weight_name, operands)), "")
 

@@ -32,43 +32,25 @@ def replace(
     them go to the ledger as dead. Returns the nodes whose surroundings changed.
     """
     _check(builder, replacements)
-    ledger, fresh = builder.graph.ledger, builder.fresh
+    ledger, fresh, live = builder.graph.ledger, builder.fresh, builder.graph._nodes
     discard = [*discard, *builder.discarded]
     replaced = _unique([old.producer for old in replacements])
 
     redirected = [user for old, new in replacements.items() for user in _redirect(old, new, fresh)]
     died = _delete_unused([*replaced, *fresh], spare=set(discard))
     dead = _delete_unused(discard) if discard else []
-    built = [node for node in fresh if node.is_live]
+    built = [node for node in fresh if node in live]
 
-    rebuilt = {like for node, like in fresh.items() if like is not None and node.is_live}
     bypassed = _bypassed(matched, built, replacements.values())
-    excluded = {*rebuilt, *fresh, *discard, *dead}
+    excluded = {*[fresh[node] for node in built], *fresh, *discard, *dead}
     donors = [
         node
-        for node in _unique([*reversed(died), *bypassed, *replaced])
+        for node in dict.fromkeys([*reversed(died), *bypassed, *replaced])
         if node not in excluded and (node in replaced or not node.is_constant)
     ]
-    results = _unique([new.producer for new in replacements.values()])
-    recipients = [
-        node
-        for node in _unique([*[node for node in built if not node.is_constant], *results])
-        if fresh.get(node) is None and node.is_live
-    ]
-
-    gift = Symbols()
-    for node in _with_bodies(donors):
-        gift.merge(node.symbols)
-    is_no_op = _only_passes_on(donors, replacements.values(), fresh)
-    for recipient in recipients:
-        recipient.symbols.merge(gift, riding=is_no_op)
-
-    if is_no_op or not recipients:
-        _depart(ledger, [node for node in donors if not node.is_live], "removed", rule)
-    elif all(node.is_constant for node in recipients):
-        _depart(ledger, donors, "folded", rule)
+    gift = _hand_on(builder, donors, built, replacements.values(), rule) if donors else ()
     # A constant that was part of a donor, such as the zero of its add, shares the donor's fate.
-    constants = [node for node in died if node.is_constant]
+    constants = [node for node in died if node.is_constant and node.symbols]
     if ids := [id for node in constants for id in node.symbols.working if id not in gift]:
         ledger.depart(ids, "folded", rule)
     if dead:
@@ -76,10 +58,42 @@ def replace(
     involved = [*donors, *[fresh[node] or node for node in built], *dead]
     ledger.record(rule, [id for node in involved for id in node.symbols.working])
 
-    if owners := [node for node in (*died, *dead) if node.bodies]:
+    gone = died + dead
+    if owners := [node for node in gone if node.bodies]:
         _empty_bodies(owners, built)
-    orphaned = [producer for node in (*died, *dead) for producer in node.producers]
+    for node in gone:
+        node.outputs = ()  # they refer back to it, so only the cycle collector could free it
+    orphaned = [value.producer for node in gone for value in node.inputs]
     return [node for node in _unique([*built, *redirected, *orphaned]) if node.is_live]
+
+
+def _hand_on(
+    builder: NodeBuilder,
+    donors: list[Node],
+    built: list[Node],
+    results: Collection[Value],
+    rule: str,
+) -> Symbols:
+    """Give the donors' symbols to the recipients, or to the ledger. Returns those symbols."""
+    ledger, fresh = builder.graph.ledger, builder.fresh
+    working = [node for node in built if not node.is_constant]
+    recipients = [
+        node
+        for node in _unique([*working, *[value.producer for value in results]])
+        if fresh.get(node) is None and node.is_live
+    ]
+    gift = Symbols()
+    for node in _with_bodies(donors):
+        gift.merge(node.symbols)
+    is_no_op = _only_passes_on(donors, results, fresh)
+    for recipient in recipients:
+        recipient.symbols.merge(gift, riding=is_no_op)
+
+    if is_no_op or not recipients:
+        _depart(ledger, [node for node in donors if not node.is_live], "removed", rule)
+    elif all(node.is_constant for node in recipients):
+        _depart(ledger, donors, "folded", rule)
+    return gift
 
 
 def sweep(nodes: Iterable[Node], reason: Reason, cause: str) -> None:
@@ -103,7 +117,7 @@ def _check(builder: NodeBuilder, replacements: Mapping[Value, Value]) -> None:
             raise InvalidGraphError(f"{old!r} cannot replace itself")
         if new in replacements:
             raise InvalidGraphError(f"the replacement {new!r} is itself being replaced")
-        if new.type != old.type:
+        if new.type is not old.type and new.type != old.type:
             raise InvalidGraphError(f"a value of type {new.type} cannot replace one of {old.type}")
 
 
@@ -134,7 +148,8 @@ def _delete_unused(nodes: Iterable[Node], spare: set[Node] | None = None) -> lis
         if node in node.graph._nodes and not node.is_used and not (spare and node in spare):
             node.graph._detach(node)
             deleted.append(node)
-            stack.extend(node.producers)
+            if node.inputs:
+                stack += node.producers
     return deleted
 
 

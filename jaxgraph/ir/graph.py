@@ -44,7 +44,7 @@ class Value:
 
     @property
     def rank(self) -> int:
-        return self.type.rank
+        return len(self.type.shape)
 
     @property
     def users(self) -> list[Node]:

@@ -28,12 +28,12 @@ def is_integer(dtype: np.dtype) -> bool:
     return "int" in dtype.name
 
 
-@functools.lru_cache(maxsize=4096)
-def _spelled(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+@functools.cache
+def _abbreviated(dtype: np.dtype) -> str:
     name = dtype.name
     for long, short in _ABBREVIATIONS.items():
         name = name.replace(long, short)
-    return f"{name}[{','.join(map(str, shape))}]"
+    return name
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
@@ -47,7 +47,7 @@ class TensorType:
 
     @classmethod
     def of(cls, array: Any) -> TensorType:
-        return cls(array.dtype, array.shape)
+        return _shared(array.dtype, array.shape)
 
     @property
     def rank(self) -> int:
@@ -70,7 +70,10 @@ class TensorType:
         return is_integer(self.dtype)
 
     def __repr__(self) -> str:
-        return _spelled(self.dtype, self.shape)
+        return f"{_abbreviated(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+_shared = functools.lru_cache(maxsize=4096)(TensorType)  # a model has few types, and many tensors
 
 
 def compose(first: Sequence[int], second: Sequence[int]) -> Permutation:

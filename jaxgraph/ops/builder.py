@@ -18,6 +18,7 @@ from jaxgraph.ops.registry import OPS, result_types
 
 Operand = Value | np.ndarray | np.generic | float | None
 
+_ONLY_VALUES = {Value}
 _PLAIN = {int, bool, float, str}
 _NUMPY = (np.ndarray, np.generic)
 _SEQUENCES = (tuple, list, range)
@@ -50,10 +51,10 @@ class Builder(NodeBuilder):
 
     def _values(self, operands: tuple[Operand, ...]) -> list[Value]:
         given: list[Any] = list(operands)
-        if set(map(type, given)) == {Value}:
-            return given
         while given and given[-1] is None:
             given.pop()
+        if _ONLY_VALUES.issuperset(map(type, given)):
+            return given
         # The last one, so that `where(mask, x, 0)` takes the type of x.
         dtype = next((each.dtype for each in reversed(given) if isinstance(each, Value)), None)
         values = []
@@ -79,10 +80,10 @@ def _hashable(value: Any) -> Any:
     """An attribute in its one canonical form, which makes equal nodes compare equal."""
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, _NUMPY):
-        value = value.tolist()
     if isinstance(value, _SEQUENCES):
         return tuple([each if type(each) is int else _hashable(each) for each in value])
+    if isinstance(value, _NUMPY):
+        return _hashable(value.tolist())
     if isinstance(value, type):
         return np.dtype(value)
     return value

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgraph.ops.convolution import per_channel
 from jaxgraph.ops.elementwise import require_one_type, widen
-from jaxgraph.ops.registry import Array, op
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
 @op()
@@ -57,6 +57,31 @@ def batch_norm(
     shape = (-1, *(1,) * (x.ndim - axis - 1))
     scale, bias, mean, variance = (widen(v).reshape(shape) for v in (scale, bias, mean, variance))
     return ((widen(x) - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias).astype(x.dtype)
+
+
+@portable_op()
+def normalized_kernel(
+    xp: Namespace, kernel: Array, scale: Array, variance: Array, *, epsilon: float
+) -> Array:
+    """The kernel, filters first, of a convolution that has absorbed a `batch_norm`."""
+    gain = scale / xp.sqrt(variance + epsilon)
+    return kernel * gain.reshape(gain.shape + (1,) * (kernel.ndim - 1))
+
+
+@portable_op()
+def normalized_bias(
+    xp: Namespace,
+    scale: Array,
+    shift: Array,
+    mean: Array,
+    variance: Array,
+    bias: Array | None = None,
+    *,
+    epsilon: float,
+) -> Array:
+    """The bias that goes with a `normalized_kernel`."""
+    offset = -mean if bias is None else bias - mean
+    return offset * (scale / xp.sqrt(variance + epsilon)) + shift
 
 
 @op()

@@ -6,8 +6,7 @@ from onnx import helper
 
 from jaxgraph import ir
 from jaxgraph.ops.folding import evaluate
-from jaxgraph.rewrites import cleanup, pipeline
-from jaxgraph.rewrites.driver import run_pass
+from jaxgraph.rewrites import cleanup, driver, pipeline
 from tests.graphs import departures, execute, fired, imported, work
 from tests.support import assert_same, floats, oracle, parse
 
@@ -28,7 +27,7 @@ def test_a_deep_chain_imports_prints_copies_rewrites_and_dies():
     graph = imported(model, {"t0": floats(2)}).copy()
     assert len(str(graph).splitlines()) == DEPTH + 2
     graph.outputs = graph.inputs
-    run_pass(graph, [cleanup.dead_code])
+    driver.optimize(graph, [[cleanup.dead_code]])
     assert len(graph) == 0
     assert list(departures(graph).values()) == ["dead"] * DEPTH
 
@@ -37,7 +36,7 @@ def test_a_deep_chain_folds_into_a_deep_recipe():
     weight = floats(2)
     model = extended(parse("g () => (float[2] y) {}", t0=weight), "Neg", DEPTH + 1)
     graph = imported(model, {})
-    pipeline.optimize(graph, pipeline.passes("cpu"))
+    driver.optimize(graph, pipeline.passes("cpu"))
     ir.verify(graph)
     assert len(graph) == 1 and "neg of 't0'" in str(graph)
     np.testing.assert_array_equal(evaluate(graph.outputs[0].constant), -weight)
@@ -46,7 +45,7 @@ def test_a_deep_chain_folds_into_a_deep_recipe():
 def test_symbols_stay_linear_when_a_transpose_sinks_through_500_ops():
     model = parse("g (float[2,3,4,5] x) => (y) { [turn] t0 = Transpose<perm = [0, 3, 1, 2]>(x) }")
     graph = imported(extended(model, "Tanh", 500), {"x": floats(2, 3, 4, 5)})
-    pipeline.optimize(graph, pipeline.passes("cpu"))
+    driver.optimize(graph, pipeline.passes("cpu"))
     assert work(graph) == [*(("tanh", [f"op{i}"]) for i in range(500)), ("transpose", ["turn"])]
     assert fired(graph) == ["sink_transpose"] * 500
     assert max(len(application.ids) for application in graph.ledger.applications) == 2
@@ -69,7 +68,7 @@ def test_a_run_of_one_op_is_merged_in_one_application(op, step):
     )
     feed = {"t0": floats(120, 2, 3)}
     graph = imported(model, feed)
-    pipeline.optimize(graph, pipeline.passes("cpu"))
+    driver.optimize(graph, pipeline.passes("cpu"))
     assert fired(graph) == [f"merge_{op}s"]
     assert work(graph) == [(op, sorted(f"op{i}" for i in range(100)))]
     assert_same(execute(graph, feed), list(oracle(model, feed).values()))
@@ -84,5 +83,5 @@ def test_a_shared_head_of_a_run_stays_and_gives_its_name():
         }"""
     )
     graph = imported(model, {"x": floats(2, 3, 4)})
-    pipeline.optimize(graph, pipeline.passes("cpu"))
+    driver.optimize(graph, pipeline.passes("cpu"))
     assert work(graph) == [("transpose", ["head"]), ("transpose", ["head", "middle", "tail"])]

@@ -6,7 +6,7 @@ import pytest
 
 import jaxgraph
 from benchmarks import zoo
-from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites import driver, pipeline
 from tests.graphs import imported
 from tests.provenance.audit import faults
 
@@ -17,7 +17,7 @@ TARGETS = ["cpu", pytest.param("h100", marks=pytest.mark.gpu_compiler)]
 
 def rewritten(name, passes):
     graph = imported(zoo.path(name), zoo.inputs(name, tokens=32))
-    pipeline.optimize(graph, passes)
+    driver.optimize(graph, passes)
     return graph
 
 

@@ -49,6 +49,14 @@ def test_common_subexpressions_merge_through_equal_constants():
     assert work(graph) == [("mul", ["a", "b"]), ("exp", ["y", "z"])]
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_node_finds_the_twin_that_was_its_operands_only_user(order):
+    chains = ["[a] a = Exp(x) [b] b = Neg(a) [y] y = Mul(b, two)"]
+    chains += ["[c] c = Exp(x) [d] d = Neg(c) [z] z = Mul(d, two)"]
+    graph = run(" ".join(chains[i] for i in order), "y, z").graph
+    assert [sorted(ids) for _, ids in work(graph)] == [["a", "c"], ["b", "d"], ["y", "z"]]
+
+
 @pytest.mark.parametrize(
     "nodes",
     [

@@ -10,8 +10,7 @@ import pytest
 
 import jaxgraph
 from jaxgraph import ir
-from jaxgraph.rewrites import Const, Declined, Op, pipeline, rule
-from jaxgraph.rewrites.driver import run_pass
+from jaxgraph.rewrites import Const, Declined, Op, driver, pipeline, rule
 from tests.graphs import declined, execute, fired, imported, work
 from tests.support import agree, assert_same, floats, ops, oracle, parse
 
@@ -39,7 +38,7 @@ DIVISION = parse(
 
 def optimized(stop_after=None):
     graph = imported(NETWORK, FEED)
-    pipeline.optimize(graph, pipeline.passes("cpu"), stop_after)
+    driver.optimize(graph, pipeline.passes("cpu"), stop_after)
     ir.verify(graph)
     return graph
 
@@ -61,7 +60,7 @@ def test_the_graph_runs_after_each_numbered_application():
 
 def test_a_stop_that_has_passed_still_stops():
     graph = optimized(stop_after=3)
-    pipeline.optimize(graph, pipeline.passes("cpu"), stop_after=2)
+    driver.optimize(graph, pipeline.passes("cpu"), stop_after=2)
     assert len(graph.ledger.applications) == 3
 
 
@@ -102,7 +101,7 @@ def test_a_rule_that_declines_leaves_only_its_reason():
 
     graph = imported(DIVISION, {"x": floats(3)})
     before = str(graph)
-    run_pass(graph, [hesitant])
+    driver.optimize(graph, [[hesitant]])
     assert (str(graph), fired(graph), declined(graph)) == (before, [], {"hesitant": "not today"})
 
 
@@ -139,7 +138,7 @@ def test_a_pattern_deeper_than_an_edits_neighbours_is_found():
 
     text = "g (float[3] x) => (y, z) { r = Relu(x) a = Neg(r) b = Neg(a) y = Exp(b) z = Sin(r) }"
     graph = imported(parse(text), {"x": floats(3)})
-    run_pass(graph, [outer, once_alone, release])
+    driver.optimize(graph, [[outer, once_alone, release]])
     assert fired(graph) == ["release", "once_alone", "outer"]
 
 
@@ -177,5 +176,5 @@ def test_wrong_options_are_refused():
 def test_only_the_cpu_gets_dots_for_convolutions():
     for platform, expected in (("cpu", True), ("cuda", False)):
         graph = imported(NETWORK, FEED)
-        pipeline.optimize(graph, pipeline.passes(platform))
+        driver.optimize(graph, pipeline.passes(platform))
         assert ("pointwise_conv_as_dot" in fired(graph)) == expected

@@ -11,8 +11,7 @@ from jaxgraph import ir
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites import gpu_attention
-from jaxgraph.rewrites.driver import run_pass
+from jaxgraph.rewrites import driver, gpu_attention
 from tests.graphs import execute, fired, work
 from tests.support import assert_same, floats
 
@@ -55,7 +54,7 @@ def attention(bias=None, dtype=np.float16, size=8, keys=6, value_size=None, visi
 
 def rewrite(graph, feed, rule, tolerance):
     expected = execute(graph, feed)
-    run_pass(graph, [rule])
+    driver.optimize(graph, [[rule]])
     ir.verify(graph)
     assert_same(execute(graph, feed), expected, tolerance)
     return fired(graph)
@@ -120,7 +119,7 @@ def test_a_mask_that_overwrites_scores_is_added():
 )
 def test_declines(changes, reason):
     graph, _ = attention(**changes)
-    run_pass(graph, [gpu_attention.rule_for(Gpu("no cuDNN"))])
+    driver.optimize(graph, [[gpu_attention.rule_for(Gpu("no cuDNN"))]])
     (decline,) = graph.ledger.declines
     assert reason in decline.reason
     assert not fired(graph)

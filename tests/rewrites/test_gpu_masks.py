@@ -7,8 +7,7 @@ from jaxgraph import ir
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites import cleanup, gpu_masks
-from jaxgraph.rewrites.driver import run_pass
+from jaxgraph.rewrites import cleanup, driver, gpu_masks
 from tests.graphs import declined, execute, fired
 from tests.support import assert_same, floats
 
@@ -29,7 +28,7 @@ def rewritten(repeat, is_shared=False, selects=False):
     y = b.attention(q, k, v, b.where(empty, 0, bias), keep if selects else None, scale=0.5)
     graph.outputs = [b.where(empty, 0, y), *[y] * is_shared]
     expected = execute(graph, feed)
-    run_pass(graph, RULES)
+    driver.optimize(graph, [RULES])
     ir.verify(graph)
     assert_same(execute(graph, feed), expected, 1e-6)
     return graph

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxgraph import ir
-from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites import driver, pipeline
 from tests.graphs import declined, execute, imported
 from tests.support import assert_same, floats, ints, oracle, parse
 
@@ -51,7 +51,7 @@ def model(shape, count):
 
 def optimized(model):
     graph = imported(model, FEED)
-    pipeline.optimize(graph, pipeline.passes("cpu"))
+    driver.optimize(graph, pipeline.passes("cpu"))
     return graph
 
 

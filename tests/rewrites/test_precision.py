@@ -6,7 +6,7 @@ import pytest
 
 import jaxgraph
 from jaxgraph import ir
-from jaxgraph.rewrites import pipeline, precision
+from jaxgraph.rewrites import driver, pipeline, precision
 from tests.graphs import declined, execute, imported
 from tests.provenance.networks import looping, residual, transformer
 from tests.support import Fixed, agree, assert_same, floats, one_node, oracle, parse
@@ -24,7 +24,7 @@ def as_for_a_gpu(model, feed, name="float16", keep=(), optimize=True):
     """The graph that a GPU gets, checked on the CPU."""
     graph = imported(model, feed)
     policy = precision.Policy(precision.HALF_TYPES[name], half_results=True, keep=keep)
-    pipeline.optimize(graph, pipeline.passes("gpu", optimize, half=policy))
+    driver.optimize(graph, pipeline.passes("gpu", optimize, half=policy))
     ir.verify(graph)
     assert_same(execute(graph, feed), list(oracle(model, feed).values()), TOLERANCE[name])
     return graph

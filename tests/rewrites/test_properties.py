@@ -15,8 +15,7 @@ from jaxgraph import ir
 from jaxgraph.converters.files import read_model
 from jaxgraph.converters.staging import Frontier, import_stage, types_of
 from jaxgraph.converters.support import Dialect
-from jaxgraph.rewrites import pipeline
-from jaxgraph.rewrites.driver import run_pass
+from jaxgraph.rewrites import driver, pipeline
 from tests.graphs import execute, fired
 from tests.rewrites.random_graphs import FEED, random_model
 from tests.support import oracle
@@ -42,7 +41,7 @@ def rewritten(model, ids, schedule):
     stage = import_stage(Frontier.of(read_model(model).graph), types_of(FEED), {}, Dialect({}))
     assert sorted(stage.graph.ledger.origins) == sorted(ids)
     for rules in schedule:
-        run_pass(stage.graph, rules)  # raises unless it converges
+        driver.optimize(stage.graph, [rules])  # raises unless it converges
         ir.verify(stage.graph)  # which also looks for each of the origins
     return stage
 

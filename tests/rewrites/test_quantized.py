@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxgraph.rewrites import pipeline, quantized
+from jaxgraph.rewrites import driver, pipeline, quantized
 from tests.graphs import declined, fired, imported, work
 from tests.rewrites import cases
 from tests.support import floats, ints, ops, parse
@@ -109,9 +109,9 @@ def test_the_portable_graph_keeps_a_weight_quantized():
     text = "g (float[3,4] real) => (y) { w = DequantizeLinear(matrix, scale) y = MatMul(real, w) }"
     model = parse(text, matrix=CONSTANTS["matrix"], scale=CONSTANTS["scale"])
     graph, passes = imported(model, {"real": INPUTS["real"]}), pipeline.passes("cpu")
-    pipeline.optimize(graph, passes.portable)
+    driver.optimize(graph, passes.portable)
     assert [op for op, _ in work(graph)] == ["dequantize", "matmul"]
-    pipeline.optimize(graph, passes.for_target)
+    driver.optimize(graph, passes.for_target)
     assert [op for op, _ in work(graph)] == ["matmul"]
 
 
