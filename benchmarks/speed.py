@@ -1,4 +1,4 @@
-"""CPU time over ONNX Runtime's: `python -m benchmarks.speed [model ...] [--batch 8] [--bfloat16]`.
+"""CPU time over ONNX Runtime's: `python -m benchmarks.speed [model ...] [options]`.
 
 OpenVINO joins as a second peer if it is installed.
 """
@@ -25,8 +25,8 @@ def square_product() -> tuple[Callable[[], object], int]:
     return lambda: product(matrix, matrix).block_until_ready(), 2 * 2048**3
 
 
-def measure(name: str, batch: int, rounds: int, bfloat16: bool) -> None:
-    feed, path = zoo.inputs(name, batch), zoo.path(name)
+def measure(name: str, batch: int, tokens: int, rounds: int, bfloat16: bool) -> None:
+    feed, path = zoo.inputs(name, batch, tokens), zoo.path(name)
     model, session = jaxgraph.load(path), timing.onnx_runtime(path)
     run = functools.partial(model.run, target="cpu")
     notes = [f"first call {timing.seconds(lambda: run(feed)):.1f} s"]
@@ -47,7 +47,7 @@ def measure(name: str, batch: int, rounds: int, bfloat16: bool) -> None:
         share = sum(kernel.flops for kernel in kernels) / times["ours"] / peak
         notes.append(f"{share:.0%} of {peak / 1e9:.0f} GFLOP/s")
     if name == "piper":
-        shorter = zoo.inputs(name, batch, tokens=121)
+        shorter = zoo.inputs(name, batch, tokens - 7)
         notes.append(f"a new length {timing.seconds(lambda: run(shorter)):.1f} s")
     ratios = [f"{peer} {times[peer] / times['ORT']:.2f}" for peer in calls if peer != "ORT"]
     print(f"{name}: ORT {times['ORT'] * 1e3:.1f} ms;", ", ".join(ratios + notes), flush=True)
@@ -57,11 +57,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--bfloat16", action="store_true")
     arguments = parser.parse_args()
     print(timing.describe_machine())
     for name in arguments.models or (FLOAT32 + OTHERS if arguments.batch == 1 else FLOAT32):
-        measure(name, arguments.batch, max(25 // arguments.batch, 5), arguments.bfloat16)
+        rounds = max(25 // arguments.batch, 7)
+        measure(name, arguments.batch, arguments.tokens, rounds, arguments.bfloat16)
 
 
 if __name__ == "__main__":

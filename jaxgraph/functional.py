@@ -33,6 +33,7 @@ from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import onnx_semantics
 from jaxgraph.options import Options
 from jaxgraph.rewrites import driver
+from jaxgraph.rewrites.cpu_dots import stream_weight
 from jaxgraph.rewrites.gpu_attention import attention_to_cudnn
 from jaxgraph.rewrites.reverse_mode import bound_loop
 from jaxgraph.runtime.narrowing import has_float64
@@ -55,7 +56,7 @@ class PureFunction:
 
     def params(self) -> dict[str, jax.Array]:
         # Copies, so that donating them, or deleting them, leaves the model's own arrays alone.
-        return {name: jax.device_put(np.array(array)) for name, array in self._weights.items()}
+        return {name: jax.device_put(array.copy()) for name, array in self._weights.items()}
 
     def __call__(
         self, params: Mapping[str, Any], inputs: Mapping[str, Any], key: jax.Array | None = None
@@ -131,7 +132,8 @@ class PureFunction:
             }
             replace(builder, weights)
         # cuDNN's call has no forward derivative, and neither runs nor exports without that GPU.
-        passes = self._options.passes.without(attention_to_cudnn)
+        # A weight that is traced would be turned again in every call.
+        passes = self._options.passes.without(attention_to_cudnn, stream_weight)
         driver.optimize(graph, [*passes, (bound_loop,)])
         platform = self._options.target.platform
         return stage, Traceable(graph, trained, platform, self._options.symbols)

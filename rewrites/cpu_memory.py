@@ -13,7 +13,7 @@ from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 _CHEAP = [*(name for name, definition in OPS.items() if definition.elementwise), "bias_activation"]
-_PRODUCTS = ("matmul", "conv", "winograd_conv", "streamed_conv")
+_PRODUCTS = ("matmul", "streamed_matmul", "conv", "winograd_conv", "streamed_conv")
 _FEWEST_ELEMENTS = 1 << 14  # fewer stay in the cache
 _MOST_TAPS = 9
 

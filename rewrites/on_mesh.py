@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxgraph.ir.graph import Node
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites import cpu_convolution, dots
+from jaxgraph.rewrites import cpu_convolution, cpu_dots, dots
 from jaxgraph.rewrites.pipeline import Pass, Pipeline
 from jaxgraph.rewrites.rules import Declined, Outcome, Rule
 
@@ -37,6 +37,8 @@ def _replacements(split_of: dots.SplitOf) -> dict[Rule, Rule]:
         rule: functools.partial(for_whole_kernels, rule)
         for rule in (cpu_convolution.winograd, cpu_convolution.small_conv_as_dot)
     }
+    # It makes one axis of all the rows, and which of their axes are split is for XLA to say.
+    functions[cpu_dots.stream_weight] = lambda b, x, weight: None
     for merge in dots.merge_dots, dots.merge_integer_dots:
         functions[merge] = functools.partial(merge.function, split_of=split_of)
     return {rule: dataclasses.replace(rule, function=each) for rule, each in functions.items()}

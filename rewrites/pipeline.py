@@ -14,6 +14,7 @@ from jaxgraph.rewrites import (
     bias_activation,
     cleanup,
     cpu_convolution,
+    cpu_dots,
     cpu_memory,
     dots,
     gelu,
@@ -133,6 +134,9 @@ _FOR_PLATFORM: dict[str, Pass] = {
 # These make ops that have no half-precision form.
 _CPU_FLOAT32: Pass = (cpu_convolution.winograd, cpu_convolution.small_conv_as_dot)
 
+# A pass before the convolutions become dots, which are faster as they are.
+_CPU_DOTS: Pass = (cleanup.fold_constants, cleanup.fold_dequantize, cpu_dots.stream_weight)
+
 # No other rule sees through what these make, so they come last.
 _CPU_MEMORY: Pass = (cpu_memory.store_residual, cpu_memory.max_pool_by_taps)
 
@@ -148,6 +152,7 @@ BUILT_IN: Pass = tuple(
             INTEGER_KERNELS,
             _GPU_INTEGER_KERNELS,
             _FOR_ANY_TARGET,
+            _CPU_DOTS,
             _LAYOUT,
             _CPU_FLOAT32,
             *_FOR_PLATFORM.values(),
@@ -172,8 +177,9 @@ class Pipeline:
     def __iter__(self) -> Iterator[Pass]:
         return iter((*self.portable, *self.for_target))
 
-    def without(self, rule: Rule) -> list[Pass]:
-        return [tuple(each for each in rules if each.name != rule.name) for rules in self]
+    def without(self, *unwanted: Rule) -> list[Pass]:
+        names = {rule.name for rule in unwanted}
+        return [tuple(rule for rule in rules if rule.name not in names) for rules in self]
 
 
 def passes(
@@ -207,6 +213,7 @@ def passes(
         enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
         enabled(
             (*INTEGER_KERNELS, *(_GPU_INTEGER_KERNELS if platform == "gpu" else ())),
+            _CPU_DOTS if in_float32 else (),
             (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *in_float32, *_FOR_PLATFORM.get(platform, ())),
             to_half,
             (*_CLEANUP, *_GPU_MASKS) if platform == "gpu" else _CLEANUP if half else (),

@@ -51,7 +51,10 @@ class Literal(Constant):
 
 
 class Initializer(Constant):
-    """A weight as the model stores it. Its name is unique in the model."""
+    """A weight as the model stores it. Its name is unique in the model.
+
+    The content of `array` never changes, but the memory and the strides behind it may.
+    """
 
     __slots__ = ("array", "name")
 

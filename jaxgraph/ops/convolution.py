@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgraph.ops.linalg import streamed_matmul
 from jaxgraph.ops.registry import Array, op
 
 Ints = tuple[int, ...]
@@ -85,14 +86,7 @@ def streamed_conv(
         return padded[:, *cuts]
 
     patches = jnp.concatenate([tap(position) for position in np.ndindex(window)], -1)
-    rows = patches.reshape(-1, patches.shape[-1])
-    if len(rows) > _FEW_ROWS:
-        y = rows @ filters.T
-    else:
-        # XLA's CPU dot packs its right operand on every call, so the small one goes there. The
-        # barriers keep XLA from turning the product back.
-        y = lax.optimization_barrier(filters @ lax.optimization_barrier(rows.T)).T
-    y = y.reshape(*patches.shape[:-1], -1)
+    y = streamed_matmul(patches, filters, few_rows=_FEW_ROWS)
     return y if bias is None else y + bias
 
 

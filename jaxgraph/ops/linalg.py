@@ -6,9 +6,11 @@ Half operands accumulate in float32. With `float32_result` the sum is not rounde
 from __future__ import annotations
 
 import functools
+import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgraph.ir.types import is_float
 from jaxgraph.ops.elementwise import require_one_type, widen
@@ -19,6 +21,20 @@ from jaxgraph.ops.registry import Array, op
 def matmul(a: Array, b: Array, *, float32_result: bool = False) -> Array:
     require_one_type(a, b)
     return jnp.matmul(a, b, preferred_element_type=np.float32 if float32_result else None)
+
+
+@op()
+def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
+    """`x @ weight.T`, for a large weight on the CPU."""
+    require_one_type(x, weight)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if len(rows) > few_rows:
+        y = jnp.einsum("mk,nk->mn", rows, weight)
+    else:
+        # XLA's dot packs its right operand on every call, so the small one goes there. The barrier
+        # keeps XLA from turning the product back.
+        y = lax.optimization_barrier(jnp.einsum("nk,mk->nm", weight, rows)).T
+    return y.reshape(*x.shape[:-1], len(weight))
 
 
 @op()

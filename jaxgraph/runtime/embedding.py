@@ -17,7 +17,7 @@ from jaxgraph.runtime.lowering import Lowering
 
 # The ops that may begin or end with a dot or a convolution.
 _PRODUCTS = frozenset(
-    ("matmul", "grouped_matmul", "einsum", "attention", "dft", "custom")
+    ("matmul", "streamed_matmul", "grouped_matmul", "einsum", "attention", "dft", "custom")
     + ("conv", "streamed_conv", "winograd_conv", "deform_conv")
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
 import weakref
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgraph.ir.constants import Constant, weight_name
+from jaxgraph.ir.constants import Constant, Initializer, Recipe, weight_name
 from jaxgraph.ir.graph import Graph
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 from jaxgraph.ops.cast import bit_width
 from jaxgraph.ops.folding import evaluate
+
+_STRIP = 16  # columns
 
 
 def named_weights(graph: Graph) -> dict[str, Constant]:
@@ -48,9 +51,35 @@ class WeightStore:
             if array is None:
                 # Under a user's `jit`, the store would otherwise keep a tracer.
                 with jax.enable_x64(True), jax.core.eval_context():
-                    content = np.asarray(evaluate(weight), order="C")
+                    content = _in_order(evaluate(weight))
                     self._arrays[weight.digest, place] = array = _put(content, place)
+                if getattr(place, "platform", None) == "cpu":
+                    _free_first_layout(weight, array)
             return array
+
+
+def _in_order(content: np.ndarray) -> np.ndarray:
+    """NumPy copies a transposed matrix three times as fast in strips."""
+    if content.ndim != 2 or content.flags.c_contiguous:
+        return np.asarray(content, order="C")
+    ordered = np.empty(content.shape, content.dtype)
+    for start in range(0, content.shape[1], _STRIP):
+        ordered[:, start : start + _STRIP] = content[:, start : start + _STRIP]
+    return ordered
+
+
+def _free_first_layout(weight: Constant, array: jax.Array) -> None:
+    """A matrix that is stored transposed becomes a view of that, with the same content."""
+    if not (isinstance(weight, Recipe) and weight.op == "transpose"):
+        return
+    (original,), is_swap = weight.operands, weight.attrs["perm"] == (1, 0)
+    if is_swap and isinstance(original, Initializer) and original.type.dtype == np.float32:
+        owner: Any = original.array
+        original.array = np.asarray(array).T
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            owner.madvise(mmap.MADV_DONTNEED)  # external data; pages that are still read come back
 
 
 def _put(content: np.ndarray, place: Any) -> jax.Array:

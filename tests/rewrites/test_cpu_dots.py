@@ -1,0 +1,74 @@
+"""Large weights that are stored by outputs on the CPU."""
+
+import copy
+import weakref
+
+import jax
+import numpy as np
+import onnx
+import pytest
+
+import jaxgraph
+from tests.support import agree, assert_same, floats, ops, oracle, parse
+
+W = floats(512, 256) / 16
+PRODUCT = parse("g (float[N,512] x) => (y) { [product] y = MatMul(x, w) }", w=W)
+
+
+def product(x_shape, weight):
+    x = floats(*x_shape, dtype=weight.dtype, seed=1)
+    kind = {"float32": "float", "float64": "double"}[weight.dtype.name]
+    model = parse(f"g ({kind}{list(x_shape)} x) => (y) {{ y = MatMul(x, w) }}", w=weight)
+    return model, {"x": x}
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (5,), (64,), (65,), (2, 3), (2, 40), (0,), (2, 0)])
+def test_any_number_of_rows(rows):
+    assert ops(agree(*product((*rows, 512), W), target="cpu")) == ["streamed_matmul"]
+
+
+@pytest.mark.parametrize("weight", [W[:, :255], W.astype(np.float64), np.stack([W, -W])])
+def test_near_misses_stay_plain_products(weight):
+    assert ops(agree(*product((3, 512), weight), target="cpu")) == ["matmul"]
+
+
+def test_a_tied_weight_is_kept_once():
+    text = """g (int64[3] ids) => (y) {
+        x = Gather(table, ids) turned = Transpose(table) y = MatMul(x, turned) }"""
+    program = agree(parse(text, table=W), {"ids": np.int64([0, 7, 511])}, target="cpu")
+    assert "streamed_matmul" in ops(program)
+    assert len(program._first.executable.weights) == 1
+
+
+def test_signatures_share_the_weight_and_its_first_layout_is_freed(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(PRODUCT.SerializeToString())
+    model = jaxgraph.load(path)
+    first_layout = weakref.ref(model._source.graph.constants["w"].array.base)
+    stored = []
+    for rows in (2, 200):
+        feed = {"x": floats(rows, 512)}
+        assert_same(model.run(feed, target="cpu"), oracle(PRODUCT, feed))
+        stored += model.compile(feed, target="cpu")._first.executable._device_weights.values()
+    assert stored[0] is stored[1] and first_layout() is None
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_the_model_is_the_same_after_its_weight_has_turned(is_external, tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(copy.deepcopy(PRODUCT), path, save_as_external_data=is_external)
+    model, feed = jaxgraph.load(path), {"x": floats(2, 512)}
+    program, expected = model.compile(feed, target="cpu"), oracle(PRODUCT, feed)
+    program.run(feed)
+    assert_same(model.run(feed, optimize=False), expected)
+    assert_same(oracle(program.to_onnx(), feed), expected)
+    np.testing.assert_array_equal(model.to_jax()[1]["w"], W)
+
+
+def test_the_kernel_with_the_dot_names_the_node():
+    program = jaxgraph.load(PRODUCT).compile({"x": (4, 512)}, target="cpu")
+    assert {kernel.nodes for kernel in program.kernels() if kernel.flops} == {("product",)}
+
+
+def test_trainable_weights_are_not_turned_in_every_call():
+    fn, params = jaxgraph.load(PRODUCT).to_jax(target="cpu")
+    assert "transpose" not in jax.jit(fn).lower(params, {"x": floats(4, 512)}).as_text()
