@@ -5,24 +5,43 @@ No choice here depends on the number of rows, so all signatures share one copy o
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from jaxgraph.ir.constants import Recipe
-from jaxgraph.ir.graph import Value
+from jaxgraph.ir.constants import Constant, Recipe
+from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Const, Op
 from jaxgraph.rewrites.recipes import rearranged
-from jaxgraph.rewrites.rules import Outcome, rule
+from jaxgraph.rewrites.rules import Declined, Outcome, rule
 
 _LARGE_WEIGHT = 1 << 17  # elements
 
 
 @rule(Op("matmul", "x", Const("weight")), exact=False)
-def stream_weight(b: Builder, x: Value, weight: Value) -> Outcome:
+def stream_weight(b: Builder, x: Value, weight: Value, memo: dict[Graph, set[Constant]]) -> Outcome:
     """Store a large float32 weight by outputs, so that a product with few rows streams it."""
     if weight.rank != 2 or weight.type.size < _LARGE_WEIGHT or x.dtype != np.float32:
         return None
-    made = weight.constant
-    if isinstance(made, Recipe) and made.op == "transpose" and made.attrs["perm"] == (1, 0):
-        return b.streamed_matmul(x, b.constant(made.operands[0]))
+    if b.graph not in memo:
+        memo[b.graph] = set(_read_as_they_are(b.graph))
+    if weight.constant in memo[b.graph]:
+        return Declined("another node reads the weight as it is, so there would be two copies")
+    if (original := _before_transpose(weight.constant)) is not None:
+        return b.streamed_matmul(x, b.constant(original))
     return b.streamed_matmul(x, rearranged(b, "transpose", weight, perm=(1, 0)))
+
+
+def _before_transpose(weight: Constant | None) -> Constant | None:
+    if isinstance(weight, Recipe) and weight.op == "transpose" and weight.attrs["perm"] == (1, 0):
+        return weight.operands[0]
+    return None
+
+
+def _read_as_they_are(graph: Graph) -> Iterator[Constant]:
+    for node in graph:
+        for position, value in enumerate(node.inputs):
+            is_streamed = node.op == "matmul" and position == 1
+            if kept := _before_transpose(value.constant) if is_streamed else value.constant:
+                yield kept

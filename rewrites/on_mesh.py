@@ -38,7 +38,7 @@ def _replacements(split_of: dots.SplitOf) -> dict[Rule, Rule]:
         for rule in (cpu_convolution.winograd, cpu_convolution.small_conv_as_dot)
     }
     # It makes one axis of all the rows, and which of their axes are split is for XLA to say.
-    functions[cpu_dots.stream_weight] = lambda b, x, weight: None
+    functions[cpu_dots.stream_weight] = lambda b, **_: None
     for merge in dots.merge_dots, dots.merge_integer_dots:
         functions[merge] = functools.partial(merge.function, split_of=split_of)
     return {rule: dataclasses.replace(rule, function=each) for rule, each in functions.items()}

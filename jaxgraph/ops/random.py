@@ -29,4 +29,5 @@ def random_categorical(logits: Array, *, samples: int, dtype: np.dtype, key: Arr
     # Inverting the distribution takes one random number a sample; Gumbel noise, one a class too.
     cumulative = jnp.cumsum(jax.nn.softmax(widen(logits)), 1)
     shares = 1 - jax.random.uniform(key, (len(logits), samples), cumulative.dtype)
-    return jax.vmap(jnp.searchsorted)(cumulative, shares * cumulative[:, -1:]).astype(dtype)
+    with jax.disable_jit(False):  # the search is a loop
+        return jax.vmap(jnp.searchsorted)(cumulative, shares * cumulative[:, -1:]).astype(dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import threading
 import weakref
@@ -79,7 +80,8 @@ def _free_first_layout(weight: Constant, array: jax.Array) -> None:
         while isinstance(owner, np.ndarray):
             owner = owner.base
         if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            owner.madvise(mmap.MADV_DONTNEED)  # external data; pages that are still read come back
+            with contextlib.suppress(OSError):  # locked pages stay
+                owner.madvise(mmap.MADV_DONTNEED)  # external data; what is still read comes back
 
 
 def _put(content: np.ndarray, place: Any) -> jax.Array:

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import jaxgraph
-from tests.support import agree, assert_same, floats, ops, oracle, parse
+from tests.support import agree, assert_same, floats, ints, ops, oracle, parse
 
 W = floats(512, 256) / 16
 PRODUCT = parse("g (float[N,512] x) => (y) { [product] y = MatMul(x, w) }", w=W)
@@ -32,11 +32,21 @@ def test_near_misses_stay_plain_products(weight):
     assert ops(agree(*product((3, 512), weight), target="cpu")) == ["matmul"]
 
 
-def test_a_tied_weight_is_kept_once():
-    text = """g (int64[3] ids) => (y) {
-        x = Gather(table, ids) turned = Transpose(table) y = MatMul(x, turned) }"""
-    program = agree(parse(text, table=W), {"ids": np.int64([0, 7, 511])}, target="cpu")
-    assert "streamed_matmul" in ops(program)
+@pytest.mark.parametrize(
+    ("nodes", "streamed"),
+    [
+        ("a = Gather(w, ids) turned = Transpose(w) y = MatMul(a, turned)", 1),
+        ("turned = Transpose(w) a = Gather(turned, ids) y = MatMul(a, w)", 1),
+        ("a = MatMul(x, w) y = Gemm<transB = 1>(a, w)", 1),
+        ("a = Gather(w, ids) b = MatMul(x, w) y = Add(a, b)", 0),
+        ("t = Transpose(w) a = Gather(t, ids) b = Slice(a, zero, half, one) y = MatMul(b, t)", 0),
+    ],
+)
+def test_a_tied_weight_is_kept_once(nodes, streamed):
+    text = f"g (int64[3] ids, float[3,512] x) => (y) {{ {nodes} }}"
+    model = parse(text, w=W, zero=ints(0), one=ints(1), half=ints(256))
+    program = agree(model, {"ids": ints(0, 7, 255), "x": floats(3, 512)}, target="cpu")
+    assert ops(program).count("streamed_matmul") == streamed
     assert len(program._first.executable.weights) == 1
 
 

@@ -1,8 +1,11 @@
+import re
+
+import numpy as np
 import pytest
 
 from jaxgraph.runtime import sections
 from tests.provenance import networks
-from tests.support import agree
+from tests.support import agree, floats, parse
 
 
 @pytest.mark.parametrize("optimize", [True, False])
@@ -22,3 +25,13 @@ def test_a_long_graph_is_cut_and_keeps_its_results_and_names(name, optimize, mon
     assert 'inlineable="false"' in cut.hlo()
     assert working(cut) == working(whole)
     assert cut.profile(feed, runs=1).total_seconds > 0
+
+
+def test_a_long_body_is_cut_too(monkeypatch):
+    text = """g (float[3] x, int64 n) => (y) { y = Loop(n, , x) <body = step (
+        int64 i, bool go, float[3] s) => (bool again, float[3] d) {
+            again = Identity(go) a = Sin(s) b = Cos(a) c = Tanh(b) d = Exp(c) }> }"""
+    monkeypatch.setattr(sections, "LONGEST_WHOLE", 3)
+    monkeypatch.setattr(sections, "SECTION", 2)
+    program = agree(parse(text), {"x": floats(3), "n": np.array(2)}, target="cpu")
+    assert len(re.findall('call @_section.*inlineable = "false"', program.stablehlo())) == 2
