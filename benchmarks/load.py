@@ -57,6 +57,8 @@ def measure(is_staged: bool, runs: int, signatures: int) -> None:
     kind = "two stages" if is_staged else "one stage"
     report(f"runs, {kind}", runs, lambda _: run(1))
     report(f"signatures, {kind}", signatures, run)
+    # A model keeps too few programs to remember any of these, so each is compiled anew.
+    report("the same, twice more", 2 * signatures, lambda done: run(1 + (done - 1) % signatures))
     report("after jax.clear_caches()", 1, lambda _: jax.clear_caches())
 
 
