@@ -4,13 +4,16 @@ A body arrives as a function from its inputs to a tuple of its outputs. It is to
 so that random ops in it draw afresh.
 """
 
+# These ops are traced with `jit` enabled. `staged` would cost Python's frames at each nesting.
+# ruff: noqa: TID251
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+from jax import lax
 
-from jaxgraph.ops import staged
 from jaxgraph.ops.registry import Array, op
 
 Bodies = Sequence[Callable[..., tuple[Array, ...]]]
@@ -24,7 +27,7 @@ def call(*operands: Array, captures: int, bodies: Bodies) -> tuple[Array, ...]:
 
 @op()
 def if_(condition: Array, *captured: Array, captures: int, bodies: Bodies) -> tuple[Array, ...]:
-    return tuple(staged.cond(condition, *bodies, *captured))
+    return tuple(lax.cond(condition, *bodies, *captured))
 
 
 @op()
@@ -39,7 +42,7 @@ def while_(
         return (iteration + 1, *bodies[0](iteration, *state, *captured, iteration=iteration))
 
     start = (jnp.zeros_like(limit), condition, *state)
-    return staged.while_loop(lambda carry: (carry[0] < limit) & carry[1], step, start)[2:]
+    return lax.while_loop(lambda carry: (carry[0] < limit) & carry[1], step, start)[2:]
 
 
 @op()
@@ -53,9 +56,9 @@ def while_as_scan(
         def run(_: Array, *state: Array) -> tuple[Array, ...]:
             return bodies[0](iteration, *state, *captured, iteration=iteration)
 
-        return staged.cond(carry[0], run, lambda *carry: carry, *carry), None
+        return lax.cond(carry[0], run, lambda *carry: carry, *carry), None
 
-    return staged.scan(step, (condition, *state), jnp.arange(length))[0][1:]
+    return lax.scan(step, (condition, *state), jnp.arange(length))[0][1:]
 
 
 @op()
@@ -70,7 +73,7 @@ def scan(
         iteration, *rows = item
         return _split(bodies[0](iteration, *state, *rows, *captured, iteration=iteration), carried)
 
-    state, stacked = staged.scan(step, state, (jnp.arange(length), *scanned))
+    state, stacked = lax.scan(step, state, (jnp.arange(length), *scanned))
     return (*state, *stacked)
 
 

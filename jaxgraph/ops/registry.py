@@ -32,11 +32,6 @@ class OpDefinition:
     commutative: bool = False
     random: bool = False  # takes `key=`, and has the attributes `stream` and `seeded`
 
-    def trace(self, *arrays: Array, **attrs: Any) -> Any:
-        """Most of `jax.numpy` is jitted, and JAX would keep each trace of it for good."""
-        with jax.disable_jit():
-            return self.lower(*arrays, **attrs)
-
 
 OPS: dict[str, OpDefinition] = {}
 
@@ -112,7 +107,8 @@ def _result_types(
         if definition.random:
             del keywords["stream"], keywords["seeded"]
             keywords["key"] = jax.random.key(0)
-        return definition.trace(*arrays, **keywords)
+        with jax.disable_jit():  # as in lowering
+            return definition.lower(*arrays, **keywords)
 
     with onnx_semantics():
         results = jax.eval_shape(call, *(jax.ShapeDtypeStruct(*each) for each in operands))

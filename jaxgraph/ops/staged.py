@@ -1,4 +1,4 @@
-"""JAX's control flow for ops, which are traced with `jit` disabled. There `lax`'s would unroll."""
+"""JAX's loops for ops, which are traced with `jit` disabled. There `lax`'s would unroll."""
 
 # ruff: noqa: TID251
 
@@ -20,7 +20,6 @@ def _staged(control: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-cond = _staged(lax.cond)
 fori_loop = _staged(lax.fori_loop)
 map = _staged(lax.map)
 scan = _staged(lax.scan)

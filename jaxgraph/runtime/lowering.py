@@ -46,7 +46,10 @@ class Lowering:
             attrs["key"] = jax.random.fold_in(keys[int(attrs.pop("seeded"))], attrs.pop("stream"))
         if node.bodies:
             attrs["bodies"] = [functools.partial(self._call, body, keys) for body in node.bodies]
-        return definition.trace(*map(jnp.asarray, operands), **attrs)
+        arrays = [jnp.asarray(operand) for operand in operands]
+        # Most of `jax.numpy` is jitted, and JAX would keep each trace of it for good.
+        with jax.disable_jit(not node.bodies):
+            return definition.lower(*arrays, **attrs)
 
     def _call(
         self, body: Graph, keys: Array | None, *inputs: Array, iteration: Array | None = None

@@ -28,9 +28,7 @@ class SectionedLowering(Lowering):
             section = nodes[start : start + SECTION]
             leaving = _leaving(section)
             call = jax.jit(functools.partial(self._section, section, leaving, values, keys))
-            with jax.disable_jit(False):  # it is disabled in a body
-                results = set_xla_metadata(call(), inlineable="false")
-            values.update(zip(leaving, results, strict=True))
+            values.update(zip(leaving, set_xla_metadata(call(), inlineable="false"), strict=True))
 
     def _section(
         self,
