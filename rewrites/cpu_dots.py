@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxgraph.ir.constants import Constant, Recipe
+from jaxgraph.ir.constants import Constant, before_swap
 from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Const, Op
@@ -28,20 +28,14 @@ def stream_weight(b: Builder, x: Value, weight: Value, memo: dict[Graph, set[Con
         memo[b.graph] = set(_read_as_they_are(b.graph))
     if weight.constant in memo[b.graph]:
         return Declined("another node reads the weight as it is, so there would be two copies")
-    if (original := _before_transpose(weight.constant)) is not None:
+    if (original := before_swap(weight.constant)) is not None:
         return b.streamed_matmul(x, b.constant(original))
     return b.streamed_matmul(x, rearranged(b, "transpose", weight, perm=(1, 0)))
-
-
-def _before_transpose(weight: Constant | None) -> Constant | None:
-    if isinstance(weight, Recipe) and weight.op == "transpose" and weight.attrs["perm"] == (1, 0):
-        return weight.operands[0]
-    return None
 
 
 def _read_as_they_are(graph: Graph) -> Iterator[Constant]:
     for node in graph:
         for position, value in enumerate(node.inputs):
             is_streamed = node.op == "matmul" and position == 1
-            if kept := _before_transpose(value.constant) if is_streamed else value.constant:
+            if kept := before_swap(value.constant) if is_streamed else value.constant:
                 yield kept

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from jaxgraph.ir.constants import Constant, Recipe
+from jaxgraph.ir.constants import Constant, before_swap
 from jaxgraph.ir.graph import Graph, Node, Value
+from jaxgraph.ir.types import swaps_last_axes
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.pattern import Op
 from jaxgraph.rewrites.rules import Declined, Outcome, rule
@@ -29,23 +28,15 @@ def _before_transpose(b: Builder, value: Value, memo: dict[Graph, set[Constant]]
     if (original := tied_weight(value, memo)) is not None:
         return b.constant(original)
     node = made_by(value, "transpose")
-    if node is None or not _swaps_last_axes(node.attrs["perm"]):
+    if node is None or not swaps_last_axes(node.attrs["perm"]):
         return None
     return node.inputs[0]
 
 
 def tied_weight(value: Value, memo: dict[Graph, set[Constant]]) -> Constant | None:
     """The weight that `value` is the transpose of, if its graph reads that one too."""
-    recipe = value.constant
-    if not isinstance(recipe, Recipe) or recipe.op != "transpose":
+    if (original := before_swap(value.constant)) is None:
         return None
     if value.graph not in memo:
         memo[value.graph] = {node.attrs["value"] for node in value.graph if node.op == "weight"}
-    (original,) = recipe.operands
-    is_tied = _swaps_last_axes(recipe.attrs["perm"]) and original in memo[value.graph]
-    return original if is_tied else None
-
-
-def _swaps_last_axes(perm: Sequence[int]) -> bool:
-    rank = len(perm)
-    return tuple(perm) == (*range(rank - 2), rank - 1, rank - 2)
+    return original if original in memo[value.graph] else None

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.ir.types import TensorType
+from jaxgraph.ir.types import TensorType, swaps_last_axes
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,3 +93,10 @@ class Recipe(Constant):
 
 def weight_name(constant: Constant) -> str:
     return constant.name if isinstance(constant, Initializer | Recipe) else ""
+
+
+def before_swap(constant: Constant | None) -> Constant | None:
+    """The constant that this one is with its last two axes swapped, if it is made so."""
+    if not (isinstance(constant, Recipe) and constant.op == "transpose"):
+        return None
+    return constant.operands[0] if swaps_last_axes(constant.attrs["perm"]) else None

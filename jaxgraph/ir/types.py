@@ -83,3 +83,8 @@ def compose(first: Sequence[int], second: Sequence[int]) -> Permutation:
 
 def invert(perm: Sequence[int]) -> Permutation:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def swaps_last_axes(perm: Sequence[int]) -> bool:
+    rank = len(perm)
+    return tuple(perm) == (*range(rank - 2), rank - 1, rank - 2)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgraph.ir.constants import Constant, Initializer, Recipe, weight_name
+from jaxgraph.ir.constants import Constant, Initializer, before_swap, weight_name
 from jaxgraph.ir.graph import Graph
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 from jaxgraph.ops.cast import bit_width
@@ -71,10 +71,8 @@ def _in_order(content: np.ndarray) -> np.ndarray:
 
 def _free_first_layout(weight: Constant, array: jax.Array) -> None:
     """A matrix that is stored transposed becomes a view of that, with the same content."""
-    if not (isinstance(weight, Recipe) and weight.op == "transpose"):
-        return
-    (original,), is_swap = weight.operands, weight.attrs["perm"] == (1, 0)
-    if is_swap and isinstance(original, Initializer) and original.type.dtype == np.float32:
+    original = before_swap(weight)
+    if isinstance(original, Initializer) and array.ndim == 2 and array.dtype == np.float32:
         owner: Any = original.array
         original.array = np.asarray(array).T
         while isinstance(owner, np.ndarray):
