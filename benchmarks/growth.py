@@ -73,7 +73,7 @@ def first_result(path: Path) -> tuple[float, int]:
     jax.block_until_ready(jax.jit(abs)(1.0))
     idle, start = peak_bytes(), time.perf_counter()
     model = load(path)
-    x = np.random.default_rng(0).random(model._interface.declared["x"].shape, np.float32)
+    x = np.random.default_rng(0).random(model._compiler.interface.declared["x"].shape, np.float32)
     (y,) = model.run({"x": x}, target="cpu").values()
     seconds = time.perf_counter() - start
     assert np.isfinite(y).all()

@@ -14,8 +14,8 @@ from collections import Counter
 import jaxgraph
 from benchmarks import zoo
 from jaxgraph.ir import scopes
-from jaxgraph.provenance import hlo
-from jaxgraph.provenance.attribution import Attribution
+from jaxgraph.provenance.alignment.attribution import Attribution
+from jaxgraph.provenance.hlo import parser
 
 _OP_NAME = re.compile(r'op_name="(?:[^"\\]|\\.)*"')
 
@@ -33,7 +33,7 @@ def score(program: jaxgraph.Program, seed: int = 0) -> Counter[str]:
         is_hidden = any(scope.token in hidden for scope in scopes.decode(op_name[0]))
         return 'op_name=""' if is_hidden else op_name[0]
 
-    (module,) = hlo.read(_OP_NAME.sub(hide, text))
+    (module,) = parser.read(_OP_NAME.sub(hide, text))
     blind = Attribution(module, stage.plan, stage.scopes.__getitem__, stage.output_nodes)
     found = {(k.name, id) for k in blind.flow.kernels for id in blind.kernel(k).nodes if id in ids}
     full = {(k.name, id) for k in stage.kernels for id in k.nodes if id in ids}

@@ -18,11 +18,12 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import jaxgraph
-from jaxgraph.converters.files import read_model
-from jaxgraph.converters.staging import Frontier, import_stage
-from jaxgraph.converters.support import Dialect
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.importing.frontier import Frontier, import_stage
+from jaxgraph.converters.reading.files import read_model
 from jaxgraph.ir import TensorType
-from jaxgraph.rewrites import driver, pipeline
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
 
 WIDTH = 8
 SHAPE = (1, WIDTH, WIDTH, WIDTH)
@@ -100,7 +101,7 @@ def import_and_rewrite(model: onnx.ModelProto) -> tuple[float, float]:
     frontier = Frontier.of(read_model(model).graph)
     stage = import_stage(frontier, {"x": TensorType(np.float32, SHAPE)}, {}, Dialect({}))
     imported = time.process_time()
-    driver.optimize(stage.graph, pipeline.passes("cpu"))
+    pipeline.optimize(stage.graph, RuleContext("cpu"))
     return imported - start, time.process_time() - imported
 
 

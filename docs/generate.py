@@ -12,10 +12,10 @@ from typing import Any
 import onnx
 
 import jaxgraph
-from jaxgraph.converters.source import SourceNode
-from jaxgraph.converters.support import Dialect
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.errors import Error
-from jaxgraph.rewrites.catalogue import catalogue
+from jaxgraph.rewrites.pipeline import catalogue
 
 FOLDER = Path(__file__).parent
 _FIRST_OPSET = 7
@@ -121,12 +121,12 @@ def operators() -> str:
 
 def rules() -> str:
     rows = [
-        f"| `{each.name}` | {each.applies} | {each.exactness} | {_escaped(each.summary)} |\n"
+        f"| `{each.name}` | {each.first_pass} | {each.applies} | {each.exactness} | "
+        f"{_escaped(each.summary)} |\n"
         for each in catalogue()
     ]
-    return (
-        f"{_RULES}\n| Rule | Applies | Result | What it does |\n|---|---|---|---|\n{''.join(rows)}"
-    )
+    header = "| Rule | Pass | Applies | Result | What it does |\n|---|---|---|---|---|\n"
+    return f"{_RULES}\n{header}{''.join(rows)}"
 
 
 def _escaped(text: str) -> str:

@@ -9,9 +9,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxgraph.errors import Error, PerformanceWarning
+from jaxgraph.util import display as _display
 
 if TYPE_CHECKING:
-    from jaxgraph.converters.export.weights import write_weights
+    from jaxgraph.interop.write_weights import write_weights
     from jaxgraph.limits import Limits
     from jaxgraph.model import Model, load
     from jaxgraph.program import Program
@@ -41,9 +42,18 @@ _HOMES = {
     "annotate": "provenance.dumps",
     "diff": "provenance.comparison",
     "load": "model",
-    "write_weights": "converters.export.weights",
+    "write_weights": "interop.write_weights",
 }
 _SUBMODULES = ("backend", "ir", "rewrites")
+
+
+def _viewer() -> _display.Viewer:
+    from jaxgraph.views import notebook
+
+    return notebook
+
+
+_display.viewer = _viewer
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from jaxgraph.compiler.driver import Compiler
 from jaxgraph.errors import Error
-from jaxgraph.model import Model, load
+from jaxgraph.model import Model
 from jaxgraph.runtime import targets
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -19,14 +20,14 @@ _TARGETS = {"CPU": "cpu", "CUDA": "gpu"}
 
 
 class _Prepared(base.BackendRep):
-    def __init__(self, model: Model, options: dict[str, Any]) -> None:
-        self._model, self._options = model, options
+    def __init__(self, compiler: Compiler, options: dict[str, Any]) -> None:
+        self._compiler, self._model, self._options = compiler, Model(compiler), options
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` are by name, or in the order of the inputs that have no initializer."""
         if not isinstance(inputs, Mapping):
             values = inputs if isinstance(inputs, list | tuple) else [inputs]
-            interface = self._model._interface
+            interface = self._compiler.interface
             names = list(
                 interface.declared if len(values) > len(interface.required) else interface.required
             )
@@ -34,7 +35,7 @@ class _Prepared(base.BackendRep):
                 raise Error(f"the model takes {len(names)} inputs, not {len(values)}")
             inputs = dict(zip(names, values, strict=False))
         outputs = self._model.run(inputs, **self._options, **kwargs)
-        order = self._model._source.graph.outputs
+        order = self._compiler.source.graph.outputs
         return base.namedtupledict("Outputs", order)(*(outputs[name] for name in order))
 
 
@@ -46,7 +47,7 @@ class Backend(base.Backend):
             raise Error(f"the device {device!r} is not available")
         # ONNX's test runner passes its tolerances along.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        loaded = load(model, limits=options.pop("limits", None))
+        loaded = Compiler(model, limits=options.pop("limits", None))
         return _Prepared(loaded, {"target": _TARGETS[device.removesuffix(":0")], **options})
 
     @classmethod

@@ -2,52 +2,74 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.rewrites import (
+from jaxgraph.ir.graph import Graph
+from jaxgraph.rewrites.engine import driver
+from jaxgraph.rewrites.engine.rules import HALF_TYPES, Rule, RuleContext
+from jaxgraph.rewrites.recognize import activations, attention, group_norm, norms, rotary
+from jaxgraph.rewrites.simplify import (
     algebra,
-    attention,
-    batch_norm,
-    bias_activation,
     cleanup,
-    cpu_convolution,
-    cpu_dots,
-    cpu_memory,
     dots,
-    gelu,
-    gpu_attention,
-    gpu_masks,
-    group_norm,
-    grouped_heads,
-    layer_norm,
-    layout,
     loops,
-    no_ops,
-    padding,
-    precision,
     quantized,
-    rms_norm,
-    rotary,
     scales,
     shapes,
-    silu,
-    skip_layer_norm,
     slices,
-    softmax,
-    transposed_dots,
 )
-from jaxgraph.rewrites.rules import Rule
+from jaxgraph.rewrites.targets import cpu, gpu, layout, precision
 
-Pass = tuple[Rule, ...]
+Rules = tuple[Rule, ...]
+
+
+@dataclass(frozen=True)
+class Condition:
+    words: str  # for the catalogue
+    holds: Callable[[RuleContext], bool]
+
+
+_CPU = Condition("cpu", lambda c: c.platform == "cpu")
+_GPU = Condition("gpu", lambda c: c.platform == "gpu")
+_HALF = Condition("half precision", lambda c: c.precision in HALF_TYPES)
+_NOT_HALF = Condition("no half precision", lambda c: c.precision not in HALF_TYPES)
+_NO_MESH = Condition("no mesh", lambda c: c.weight_split is None)
+_TO_JAX = Condition("to_jax", lambda c: c.purpose == "to_jax")
+_NOT_TO_JAX = Condition("not to_jax", lambda c: c.purpose != "to_jax")
+_RUN = Condition("not to_jax or export", lambda c: c.purpose == "run")
+
+
+class Only:
+    """Rules that take part in a pass only where all of the conditions hold."""
+
+    def __init__(self, conditions: Sequence[Condition], *rules: Rule) -> None:
+        self.conditions, self.rules = conditions, rules
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Rules that are applied, the earlier ones first, until none fires."""
+
+    name: str
+    members: Sequence[Rule | Only]
+    is_portable: bool = False  # the graph keeps ONNX's layout and suits any target, for `to_onnx`
+    is_optional: bool = True  # `optimize=False` skips it
+
+    def conditioned(self) -> Iterator[tuple[Rule, Sequence[Condition]]]:
+        for member in self.members:
+            group = member if isinstance(member, Only) else Only((), member)
+            yield from ((rule, group.conditions) for rule in group.rules)
+
 
 # These run in every pass, to tidy up after the others.
-_CLEANUP: Pass = (
+_CLEANUP: Rules = (
     cleanup.dead_code,
-    no_ops.identity_op,
-    no_ops.neutral_operand,
+    cleanup.identity_op,
+    cleanup.neutral_operand,
     cleanup.fold_constants,
     cleanup.common_subexpression,
     shapes.merge_reshapes,
@@ -55,36 +77,27 @@ _CLEANUP: Pass = (
     shapes.transpose_as_reshape,
 )
 
-# Finds the ops that exporters spell out, before other rules blur their spelling.
-_RECOGNITION: Pass = (
-    batch_norm.batch_norm_into_conv,
-    layer_norm.recognize_layer_norm,
-    layer_norm.layer_norm_affine,
-    layer_norm.norm_without_casts,
-    rms_norm.recognize_rms_norm,
-    rms_norm.rms_norm_scale,
+_RECOGNITION: Rules = (
+    scales.batch_norm_into_conv,
+    norms.recognize_layer_norm,
+    norms.layer_norm_affine,
+    norms.norm_without_casts,
+    norms.recognize_rms_norm,
+    norms.rms_norm_scale,
     group_norm.group_norm_from_instance_norm,
     group_norm.group_norm_from_layer_norm,
     group_norm.group_norm_affine,
-    gelu.recognize_gelu,
-    gelu.recognize_quick_gelu,
-    silu.recognize_silu,
-    softmax.recognize_softmax,
-    softmax.recognize_log_softmax,
+    activations.recognize_gelu,
+    activations.recognize_quick_gelu,
+    activations.recognize_silu,
+    activations.recognize_softmax,
+    activations.recognize_log_softmax,
     rotary.recognize_rotary,
     attention.recognize_attention,
-    grouped_heads.group_attention_heads,
+    attention.group_attention_heads,
 )
 
-# Joins whole ops with the adds before them. It comes last, since other rules need those adds.
-_JOINING: Pass = (
-    skip_layer_norm.recognize_embed_layer_norm,
-    skip_layer_norm.recognize_skip_layer_norm,
-    bias_activation.recognize_bias_activation,
-)
-
-# Leaves less to do, on any target.
-_ALGEBRA: Pass = (
+_ALGEBRA: Rules = (
     algebra.cancel_involution,
     algebra.idempotent_op,
     algebra.absorb_negation,
@@ -99,125 +112,144 @@ _ALGEBRA: Pass = (
     slices.concat_of_split,
     slices.split_of_concat,
     slices.drop_empty_parts,
-    padding.pad_into_window,
+    slices.pad_into_window,
     scales.scale_after_product,
     scales.scale_before_product,
     scales.add_into_conv_bias,
-    batch_norm.batch_norm_into_conv,
+    scales.batch_norm_into_conv,
     dots.merge_dots,
     loops.hoist_invariants,
 )
 
-# These need a pass before `fold_dequantize`, which makes floats of the weights that they leave.
-INTEGER_KERNELS: Pass = (
-    quantized.cancel_quantization,
-    quantized.integer_dot,
+# A speed rule stands here only for the platforms on which it wins.
+PASSES = (
+    # First, before other rules blur the exporters' spelling.
+    Pass("recognition", (*_CLEANUP, *_RECOGNITION), is_portable=True),
+    Pass("algebra", (*_CLEANUP, *_ALGEBRA), is_portable=True),
+    # Before `fold_dequantize`, which makes floats of the weights that these leave.
+    Pass(
+        "integer kernels",
+        (
+            quantized.cancel_quantization,
+            quantized.integer_dot,
+            # On the CPU, gathering patches and correcting zero points cost more than they save.
+            Only([_GPU], quantized.integer_conv),
+        ),
+    ),
+    # Before convolutions become dots, which are faster as they are.
+    Pass(
+        "streaming",
+        (
+            Only([_CPU, _NOT_HALF], cleanup.fold_constants, cleanup.fold_dequantize),
+            # It makes one axis of all rows, which a mesh may split, and `to_jax` would turn the
+            # weight in every call.
+            Only([_CPU, _NOT_HALF, _NO_MESH, _NOT_TO_JAX], cpu.stream_weight),
+        ),
+    ),
+    Pass(
+        "layout",
+        (
+            *_CLEANUP,
+            cleanup.fold_dequantize,
+            dots.transpose_into_dot,
+            layout.channels_last,
+            layout.sink_transpose,
+            layout.sink_transpose_along_axes,
+            Only([_CPU, _NOT_HALF], cpu.winograd, cpu.small_conv_as_dot),
+            # cuDNN fuses a bias, a residual and an activation, which beside a dot cost kernels.
+            Only([_CPU], cpu.pointwise_conv_as_dot),
+            Only([_GPU], layout.kernel_outputs_first),
+        ),
+    ),
+    Pass(
+        "half precision",
+        (
+            Only([_HALF], precision.half_precision),
+            Only([_GPU, _HALF], precision.select_in_half, precision.add_in_half),
+        ),
+        is_optional=False,
+    ),
+    Pass(
+        "masks",
+        (
+            Only([_CPU, _HALF], *_CLEANUP),
+            Only([_GPU], *_CLEANUP, gpu.one_row_mask, gpu.zero_attention_operands),
+        ),
+    ),
+    # cuDNN's call has no forward derivative, and `jax.export` refuses it.
+    Pass("library calls", (Only([_GPU, _RUN], gpu.attention_to_cudnn),)),
+    # Last, since other rules need the adds that these absorb, and none sees through their ops.
+    Pass(
+        "joining",
+        (
+            cleanup.fold_constants,
+            dots.merge_integer_dots,
+            norms.recognize_embed_layer_norm,
+            norms.recognize_skip_layer_norm,
+            activations.recognize_bias_activation,
+            Only([_CPU], cpu.store_residual, cpu.max_pool_by_taps),
+        ),
+    ),
+    Pass("reverse mode", (Only([_TO_JAX], loops.bound_loop),), is_optional=False),
 )
-# On the CPU, gathering its patches and correcting its zero points cost more than it saves.
-_GPU_INTEGER_KERNELS: Pass = (quantized.integer_conv,)
 
-# Only in the last pass do an input's integer dots all have one operand and folded weights.
-_INTEGER_MERGING: Pass = (cleanup.fold_constants, dots.merge_integer_dots)
-
-# Every target wants these, but an exported graph is better without them.
-_FOR_ANY_TARGET: Pass = (cleanup.fold_dequantize, transposed_dots.transpose_into_dot)
-
-_LAYOUT: Pass = (layout.channels_last, layout.sink_transpose, layout.sink_transpose_along_axes)
-
-# A rule stands here only for the platforms on which it wins.
-_FOR_PLATFORM: dict[str, Pass] = {
-    # cuDNN fuses a convolution's bias, residual and activation, which as a dot cost more kernels.
-    "cpu": (cpu_convolution.pointwise_conv_as_dot,),
-    "gpu": (layout.kernel_outputs_first,),
-}
-
-# These make ops that have no half-precision form.
-_CPU_FLOAT32: Pass = (cpu_convolution.winograd, cpu_convolution.small_conv_as_dot)
-
-# A pass before the convolutions become dots, which are faster as they are.
-_CPU_DOTS: Pass = (cleanup.fold_constants, cleanup.fold_dequantize, cpu_dots.stream_weight)
-
-# No other rule sees through what these make, so they come last.
-_CPU_MEMORY: Pass = (cpu_memory.store_residual, cpu_memory.max_pool_by_taps)
-
-# These follow half precision, and make ready for cuDNN's attention.
-_GPU_MASKS: Pass = (gpu_masks.one_row_mask, gpu_masks.zero_attention_operands)
-
-BUILT_IN: Pass = tuple(
-    dict.fromkeys(
-        itertools.chain(
-            _CLEANUP,
-            _RECOGNITION,
-            _ALGEBRA,
-            INTEGER_KERNELS,
-            _GPU_INTEGER_KERNELS,
-            _FOR_ANY_TARGET,
-            _CPU_DOTS,
-            _LAYOUT,
-            _CPU_FLOAT32,
-            *_FOR_PLATFORM.values(),
-            precision.RULES,
-            _GPU_MASKS,
-            [gpu_attention.attention_to_cudnn],
-            _INTEGER_MERGING,
-            _JOINING,
-            _CPU_MEMORY,
-        )
-    )
-)
+BUILT_IN: Rules = tuple(dict.fromkeys(rule for each in PASSES for rule, _ in each.conditioned()))
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    """After the `portable` passes a graph still has ONNX's layout, and suits any target."""
+class Selection:
+    """The user's choice of rules. Their `own` join the first pass, ahead of ours."""
 
-    portable: tuple[Pass, ...]
-    for_target: tuple[Pass, ...]
+    built_in: bool = True
+    disable: tuple[str, ...] = ()
+    own: Rules = ()
 
-    def __iter__(self) -> Iterator[Pass]:
-        return iter((*self.portable, *self.for_target))
+    def __post_init__(self) -> None:
+        for rule in self.own:
+            if not isinstance(rule, Rule):
+                raise Error(f"{rule!r} is not a rule: decorate it with jaxgraph.rewrites.rule")
+        for name in self.disable:
+            if name not in (names := [rule.name for rule in (*BUILT_IN, *self.own)]):
+                raise Error(f"there is no rule {name!r} to disable.{did_you_mean(name, names)}")
 
-    def without(self, *unwanted: Rule) -> list[Pass]:
-        names = {rule.name for rule in unwanted}
-        return [tuple(rule for rule in rules if rule.name not in names) for rules in self]
+    def passes(self, context: RuleContext) -> Iterator[Rules]:
+        for each in PASSES:
+            rules = list(self.own if each is PASSES[0] else ())
+            is_wanted = self.built_in or not each.is_optional
+            if is_wanted and (each.is_portable or context.purpose != "to_onnx"):
+                rules += [
+                    x for x, needs in each.conditioned() if all(c.holds(context) for c in needs)
+                ]
+            if enabled := tuple(rule for rule in rules if rule.name not in self.disable):
+                yield enabled
 
 
-def passes(
-    platform: str,
-    built_in: bool = True,
-    disable: Collection[str] = (),
-    own: Sequence[Rule] = (),
-    half: precision.Policy | None = None,
-    gpu: gpu_attention.Gpu | None = None,
-) -> Pipeline:
-    """The user's `own` rules join the first pass, ahead of ours."""
-    for rule in own:
-        if not isinstance(rule, Rule):
-            raise Error(f"{rule!r} is not a rule: decorate it with jaxgraph.rewrites.rule")
-    names = [rule.name for rule in (*BUILT_IN, *own)]
-    for name in disable:
-        if name not in names:
-            raise Error(f"there is no rule {name!r} to disable.{did_you_mean(name, names)}")
+ALL_RULES = Selection()
 
-    def enabled(*chosen: Pass) -> tuple[Pass, ...]:
-        kept = (tuple(rule for rule in rules if rule.name not in disable) for rules in chosen)
-        return tuple(filter(None, kept))
 
-    # Half precision is no optimization, so it is there without the built-in rules too.
-    to_half = precision.rules_for(half) if half else ()
-    if not built_in:
-        return Pipeline(enabled(tuple(own)), enabled(to_half))
-    in_float32 = _CPU_FLOAT32 if platform == "cpu" and not half else ()
-    library_calls = (gpu_attention.rule_for(gpu),) if gpu else ()
-    return Pipeline(
-        enabled((*own, *_CLEANUP, *_RECOGNITION), (*_CLEANUP, *_ALGEBRA)),
-        enabled(
-            (*INTEGER_KERNELS, *(_GPU_INTEGER_KERNELS if platform == "gpu" else ())),
-            _CPU_DOTS if in_float32 else (),
-            (*_CLEANUP, *_FOR_ANY_TARGET, *_LAYOUT, *in_float32, *_FOR_PLATFORM.get(platform, ())),
-            to_half,
-            (*_CLEANUP, *_GPU_MASKS) if platform == "gpu" else _CLEANUP if half else (),
-            library_calls,
-            (*_INTEGER_MERGING, *_JOINING, *(_CPU_MEMORY if platform == "cpu" else ())),
-        ),
-    )
+def optimize(
+    graph: Graph, context: RuleContext, rules: Selection = ALL_RULES, stop_after: int | None = None
+) -> None:
+    driver.apply(graph, rules.passes(context), context, stop_after)
+
+
+class Entry(NamedTuple):
+    name: str
+    first_pass: str
+    applies: str
+    exactness: str
+    summary: str
+
+
+def catalogue() -> list[Entry]:
+    """The built-in rules, described for people."""
+    entries = []
+    for rule in BUILT_IN:
+        uses = [(p.name, needs) for p in PASSES for each, needs in p.conditioned() if each is rule]
+        name, needs = min(uses, key=lambda use: len(use[1]))
+        applies = ", ".join(each.words for each in needs) or "always"
+        summary = " ".join((inspect.getdoc(rule.function) or "").split("\n\n")[0].split())
+        entries.append(
+            Entry(rule.name, name, applies, "exact" if rule.exact else "rounding", summary)
+        )
+    return entries

@@ -7,9 +7,10 @@ import numpy as np
 
 import jaxgraph
 from jaxgraph import ir
-from jaxgraph.converters.files import read_model
-from jaxgraph.converters.staging import Frontier, import_stage, type_of
-from jaxgraph.converters.support import Dialect
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.importing.frontier import Frontier, import_stage, type_of
+from jaxgraph.converters.reading.files import read_model
+from jaxgraph.rewrites import pipeline
 from jaxgraph.runtime import targets
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.weights import WeightStore
@@ -78,3 +79,9 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def rules_of(name):
+    """The rules that a pass has for every target."""
+    (found,) = (each for each in pipeline.PASSES if each.name == name)
+    return [rule for rule, conditions in found.conditioned() if not conditions]

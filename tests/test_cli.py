@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
 from jaxgraph import cli
+from jaxgraph.cli import demo_network
+from tests.graphs import compilations
 from tests.provenance.networks import demo
 from tests.support import assert_same, floats, oracle, parse
 
@@ -218,3 +221,11 @@ def test_help_does_not_import_jax():
     script += "except SystemExit: assert 'jax' not in sys.modules"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert b"--dim" in result.stdout
+
+
+@pytest.mark.parametrize("arguments", [["show", "{}", "imported"], ["optimize", "{}", "-o", "{}"]])
+def test_a_command_that_shows_no_hlo_compiles_none(arguments, tmp_path):
+    onnx.save(demo_network.build(), path := tmp_path / "model.onnx")
+    with compilations() as seen:
+        result = CliRunner().invoke(cli.app, [each.format(path) for each in arguments])
+    assert (result.exit_code, seen) == (0, [])

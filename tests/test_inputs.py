@@ -190,7 +190,7 @@ def test_a_conversion_never_changes_an_integer(type, given, complaint):
 
 
 def test_an_array_on_the_device_is_widened_there(monkeypatch):
-    monkeypatch.delattr(jaxgraph.inputs, "_converted")
+    monkeypatch.delattr("jaxgraph.compiler.inputs._converted")
     y = echo("int64[2]").compile()({"x": jnp.int32([1, -2])})["y"]
     assert_same(np.asarray(y), ints(1, -2))
 

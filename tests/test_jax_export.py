@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from jaxgraph.runtime import cudnn
+from jaxgraph.runtime import gpu_models
 from tests.provenance import networks
 from tests.support import assert_same, floats, ints, oracle, parse
 
@@ -101,7 +101,7 @@ def test_for_a_gpu_it_leaves_cudnns_attention_out(monkeypatch):
             return q + k + v
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)  # cuDNN may not be installed
-    monkeypatch.setattr(cudnn, "attention_support", lambda *_: cudnn.Support({}))
+    monkeypatch.setattr(gpu_models, "attention_support", lambda *_: gpu_models.Support({}))
     model, feed = networks.transformer(layers=1)
     program = jaxgraph.load(model).compile(feed, target="h100", precision="bfloat16")
     assert "/cudnn/" in program.stablehlo()

@@ -11,8 +11,8 @@ from onnx import helper
 
 from jaxgraph.converters.export.opsets import value_info
 from jaxgraph.converters.export.writer import Writer
-from jaxgraph.converters.source import Declared, SourceModel
-from jaxgraph.converters.staging import DataType, ImportedStage
+from jaxgraph.converters.importing.frontier import DataType, ImportedStage
+from jaxgraph.converters.reading.source import Declared, SourceModel
 from jaxgraph.errors import Error
 from jaxgraph.ir.types import TensorType
 
@@ -97,7 +97,9 @@ def _type_proto(name: str, declared: Declared, actual: DataType) -> onnx.TypePro
     if isinstance(actual, TensorType):
         return value_info(name, actual).type
     if isinstance(actual, tuple) or declared.kind == "sequence":
-        items = set(actual) if isinstance(actual, tuple) else set()
+        items = (
+            {x for x in actual if isinstance(x, TensorType)} if isinstance(actual, tuple) else set()
+        )
         if len(items) > 1:
             element = Declared(dtype=items.pop().dtype)
             items.clear()

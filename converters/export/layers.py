@@ -12,7 +12,7 @@ from jaxgraph.converters.export.registry import FUSED_OPSET, Emitter, Ints, Pads
 from jaxgraph.converters.export.tensors import begins_then_ends
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import compose, invert
-from jaxgraph.ops.reduction import lowest
+from jaxgraph.ops.axes import lowest
 
 
 def swapped(e: Emitter, x: Value) -> Value:

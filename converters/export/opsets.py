@@ -9,7 +9,7 @@ import onnx.version_converter
 from onnx import helper
 
 from jaxgraph.converters.export.registry import FUSED_OPSET, OLDEST_OPSET, Call
-from jaxgraph.converters.registry import find_schema
+from jaxgraph.converters.importing.registry import find_schema
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Graph, Node
 from jaxgraph.ir.types import TensorType

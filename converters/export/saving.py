@@ -18,10 +18,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jaxgraph import atomic
 from jaxgraph.converters.export.writer import utf8
 from jaxgraph.errors import Error
 from jaxgraph.ops.cast import bit_width
+from jaxgraph.util import atomic
 
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF  # bytes
 _ALIGNMENT = 4096  # lets a runtime map each tensor

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from jaxgraph.converters.export.opsets import in_opset, value_info
-from jaxgraph.converters.lineage import write_symbols
+from jaxgraph.converters.reading.lineage import write_symbols
 from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant, Initializer, Literal, weight_name
 from jaxgraph.ir.graph import Graph, Node, Value

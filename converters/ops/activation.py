@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.elementwise import require_broadcast, widened
-from jaxgraph.converters.registry import converts
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from jaxgraph.converters.bodies import BodyImporter, require_fit
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.bodies import BodyImporter, require_fit
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.source import SourceGraph
-from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.converters.reading.source import SourceGraph
+from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
 
 

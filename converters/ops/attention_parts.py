@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.converters.context import Context, NeedsHost
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.converters.importing.context import Context, NeedsHost
+from jaxgraph.converters.importing.registry import converts
+from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.constants import Recipe
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.converters.context import Context, Inline
+from jaxgraph.converters.importing.context import Context, Inline
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.elementwise import require_same_type
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.tensors import as_constant, numpy_dtype
+from jaxgraph.converters.reading.tensors import as_constant, numpy_dtype
 from jaxgraph.ir.graph import Value
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": np.object_}

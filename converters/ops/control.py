@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.bodies import BodyImporter, require_fit
-from jaxgraph.converters.context import Context, Inline, Item, NeedsHost
+from jaxgraph.converters.importing.bodies import BodyImporter, require_fit
+from jaxgraph.converters.importing.context import Context, Inline, Item, NeedsHost
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import crop
-from jaxgraph.converters.parse import alias
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.source import Declared, SourceGraph, walk
+from jaxgraph.converters.reading.parse import alias
+from jaxgraph.converters.reading.source import Declared, SourceGraph, walk
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType

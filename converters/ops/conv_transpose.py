@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, kernel_window, split_padding, window_steps
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 

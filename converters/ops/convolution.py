@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.activation import fused_activation
 from jaxgraph.converters.ops.normalization import widened
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 Ints = Sequence[int] | None

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.indexing import require_in_range
 from jaxgraph.converters.ops.selection import count_true
 from jaxgraph.converters.ops.shape import as_scalar, crop, require_choice
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 

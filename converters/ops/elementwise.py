@@ -6,8 +6,8 @@ import functools
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
-from jaxgraph.converters.registry import converts
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.ir.graph import Value
 
 _UNARY = {

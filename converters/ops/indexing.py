@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import along, as_scalar, crop, require_choice
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.indexing import SCATTER_REDUCTIONS
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, window_attributes
 from jaxgraph.converters.ops.elementwise import require_broadcast
 from jaxgraph.converters.ops.linalg import transposed
@@ -15,7 +16,6 @@ from jaxgraph.converters.ops.quantization import (
     per_tensor,
     zero_point_of,
 )
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.integer_products import centered_conv, centered_matmul
 

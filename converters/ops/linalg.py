@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.elementwise import require_broadcast, require_same_type
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from jaxgraph.converters.context import Context
-from jaxgraph.converters.registry import converts
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.ir.graph import Value
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 _FILTER_VALUE = -10000.0

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.linalg import transposed
 from jaxgraph.converters.ops.quantization import zero_point_of
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 

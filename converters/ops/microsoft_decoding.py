@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
-from jaxgraph.converters.registry import converts
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.activation import fused_activation
 from jaxgraph.converters.ops.linalg import gemm
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.attention_parts import part
 from jaxgraph.converters.ops.microsoft_attention import centred
 from jaxgraph.converters.ops.normalization import moments
-from jaxgraph.converters.registry import converts
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, window_attributes
 from jaxgraph.converters.ops.quantization import per_tensor, zero_point_of
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 _DOMAIN = "com.microsoft"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
-from jaxgraph.converters.registry import converts, present
-from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts, present
+from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 

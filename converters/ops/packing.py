@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context, NeedsHost
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.converters.importing.context import Context, NeedsHost
+from jaxgraph.converters.importing.registry import converts
+from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import invert, is_float
 from jaxgraph.ops.gguf import FORMATS

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, kernel_window, window_attributes
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.patches import window_counts
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, window_attributes, window_steps
 from jaxgraph.converters.ops.normalization import widened
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.cast import readable, require_xla_type
 from jaxgraph.converters.ops.elementwise import require_same_type
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import is_float, is_integer
 

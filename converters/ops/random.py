@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.elementwise import widened
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
-from jaxgraph.converters.registry import converts
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.recurrent import ACTIVATIONS

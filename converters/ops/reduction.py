@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.padding import pad_or_crop
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 # Over no axes, these return their operand.

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import crop
-from jaxgraph.converters.registry import converts
 from jaxgraph.ir.graph import Value
 
 

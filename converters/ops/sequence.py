@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxgraph.converters.context import Context, Item, NeedsHost
-from jaxgraph.converters.importer import is_on_host
-from jaxgraph.converters.registry import converts
+from jaxgraph.converters.importing.context import Context, Item, NeedsHost
+from jaxgraph.converters.importing.importer import is_on_host
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 

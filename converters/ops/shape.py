@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context, Item, NeedsHost
-from jaxgraph.converters.importer import is_on_host
-from jaxgraph.converters.registry import converts
+from jaxgraph.converters.importing.context import Context, Item, NeedsHost
+from jaxgraph.converters.importing.importer import is_on_host
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.ir.graph import Value
 
 Ints = Value | Sequence[int]  # an input in later opsets, an attribute in earlier ones

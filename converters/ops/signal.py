@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
-from jaxgraph.converters.registry import converts
-from jaxgraph.converters.tensors import numpy_dtype
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
+from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
 
 

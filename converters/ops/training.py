@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxgraph.converters.context import Context
-from jaxgraph.converters.registry import converts
+from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.registry import converts
 from jaxgraph.ir.graph import Value
 
 _DOMAIN = "ai.onnx.preview.training"

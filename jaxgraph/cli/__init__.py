@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import debugging, inspecting, optimizing, reporting, running
+from jaxgraph.cli import debugging, inspecting, running, writing
 from jaxgraph.cli.console import notice, show
 from jaxgraph.errors import Error
 
@@ -20,7 +20,7 @@ for _command in (
     inspecting.show,
     inspecting.kernels,
     inspecting.explain,
-    reporting.report,
+    writing.report,
     inspecting.annotate,
     running.profile,
     inspecting.diff,
@@ -28,7 +28,7 @@ for _command in (
     debugging.dump,
     debugging.verify,
     inspecting.rules,
-    optimizing.optimize,
+    writing.optimize,
 ):
     app.command()(_command)
 

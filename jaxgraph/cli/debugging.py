@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import jaxgraph
 from jaxgraph.cli import outputs
 from jaxgraph.cli.console import notice, show
 from jaxgraph.cli.running import ModelFile
@@ -59,10 +60,10 @@ def verify(
 
     outputs.spare([reproduce and reproduce / "model.onnx"], [model])
     loaded = settings.load(model)
-    loaded._require_support()
+    loaded.require_support()
     has_inputs = reference is not None and os.path.isdir(reference) and not settings.input
     feed = None if has_inputs else settings.feed(loaded)
-    result = loaded.verify(
+    result = jaxgraph.Model(loaded).verify(
         feed, reference=reference, tolerance=tolerance, progress=notice, **settings.options
     )
     if json:

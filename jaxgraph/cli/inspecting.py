@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import jaxgraph
-from jaxgraph import atomic
 from jaxgraph.cli import console, outputs
 from jaxgraph.cli.running import ModelFile
 from jaxgraph.cli.settings import Settings, with_settings
 from jaxgraph.errors import Error
+from jaxgraph.util import atomic
 
 if TYPE_CHECKING:
     from jaxgraph import SourceMap
@@ -48,10 +48,10 @@ def show(
     from jaxgraph.views.onnx_listing import listing
 
     if form is Form.ONNX:
-        return console.show(listing(settings.load(model)._source.graph))
+        return console.show(listing(settings.load(model).source.graph))
     if form is Form.IMPORTED:
         settings = dataclasses.replace(settings, optimize=False)
-    program = settings.compile_whole(model)
+    program = settings.compile_whole(model, is_lazy=form is not Form.HLO)
     texts = {Form.STABLEHLO: program.stablehlo, Form.HLO: program.hlo}
     console.show(texts[form]() if form in texts else str(program.graph))
 
@@ -106,7 +106,7 @@ def annotate(
 
 
 def _stdin() -> str:
-    from jaxgraph.provenance import pasted
+    from jaxgraph.provenance.hlo import pasted
 
     if sys.stdin is None:
         raise Error("cannot read stdin: it is closed")
@@ -146,7 +146,7 @@ def diff(
 
 def rules() -> None:
     """List the built-in rules, and whether each is exact or changes rounding."""
-    from jaxgraph.rewrites.catalogue import catalogue
+    from jaxgraph.rewrites.pipeline import catalogue
     from jaxgraph.views import tables
 
     console.show(tables.rules(catalogue()))

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxgraph import atomic
 from jaxgraph.cli.settings import Settings
 from jaxgraph.errors import Error
+from jaxgraph.util import atomic
 
 
 def check(outputs: Iterable[Path | None], model: Path, settings: Settings) -> None:

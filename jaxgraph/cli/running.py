@@ -31,16 +31,18 @@ def demo(
     save: Annotated[Path | None, Option(help="Also write the network as an ONNX file.")] = None,
 ) -> None:
     """Build a small network, run it, and show what became of each ONNX node."""
-    from jaxgraph import atomic, examples
     from jaxgraph.cli.demo_network import build
+    from jaxgraph.compiler import examples
+    from jaxgraph.compiler.driver import Compiler
+    from jaxgraph.util import atomic
     from jaxgraph.views import tables
 
     network = build().SerializeToString()
     if save is not None:
         with atomic.replacing(save) as file:
             file.write(network)
-    model = jaxgraph.load(network)
-    inputs, _ = examples.complete(model._interface, {})
+    model = jaxgraph.Model(compiler := Compiler(network))
+    inputs, _ = examples.complete(compiler.interface, {})
     program = model.compile(inputs, target=target)
     show(f"{model}\n\n")
     show(tables.outputs(model.run(inputs)))
@@ -103,7 +105,9 @@ def diagnose(
 ) -> None:
     """Report what runs where, and why. Works on a model that cannot run."""
     loaded = settings.load(model)
-    diagnosis = loaded.diagnose(settings.given(loaded), dims=settings.dims, **settings.options)
+    diagnosis = jaxgraph.Model(loaded).diagnose(
+        settings.given(loaded), dims=settings.dims, **settings.options
+    )
     show(str(diagnosis))
     if min_xla_fraction is None:
         return

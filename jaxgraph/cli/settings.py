@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import jaxgraph
-from jaxgraph.cli import arrays
 from jaxgraph.cli.console import notice
 from jaxgraph.errors import Error
 
 if TYPE_CHECKING:
-    from jaxgraph import Model, Program
+    from jaxgraph import Program
+    from jaxgraph.compiler.compilation import Compilation
+    from jaxgraph.compiler.driver import Compiler
 
 _inputs = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
 _compiling = functools.partial(Option, rich_help_panel="Compiling", show_default=False)
@@ -64,10 +65,12 @@ class Settings:
         None
     )
 
-    def load(self, path: Path) -> Model:
+    def load(self, path: Path) -> Compiler:
+        from jaxgraph.compiler.driver import Compiler
+
         given = {"nodes": self.max_nodes, "nesting": self.max_nesting, "bytes": self.max_bytes}
         limits = {name: value for name, value in given.items() if value is not None}
-        return jaxgraph.load(path, limits=jaxgraph.Limits(**limits))
+        return Compiler(path, limits=jaxgraph.Limits(**limits))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -79,7 +82,7 @@ class Settings:
     def dims(self) -> dict[str, int]:
         return {name: _integer(size, name) for name, size in _pairs(self.dim, "--dim")}
 
-    def given(self, model: Model) -> dict[str, Any]:
+    def given(self, compiler: Compiler) -> dict[str, Any]:
         """The arrays and shapes on the command line."""
         given: dict[str, Any] = {
             name: tuple(_integer(size, name) for size in sizes.replace("x", ",").split(",") if size)
@@ -88,34 +91,38 @@ class Settings:
         for item in self.input or ():
             is_named = "=" in item and not os.path.exists(item)
             name, _, file = item.partition("=") if is_named else ("", "", item)
-            given |= arrays.read(Path(file), name, list(model._interface.required))
+            given |= _read_arrays(Path(file), name, list(compiler.interface.required))
         return given
 
-    def feed(self, model: Model) -> dict[str, Any]:
-        from jaxgraph import examples
+    def feed(self, compiler: Compiler) -> dict[str, Any]:
+        from jaxgraph.compiler import examples
 
-        given = self.given(model)
+        compiler.require_support()
+        given = self.given(compiler)
         if self.input and not self.shape:
-            model._interface.accept(given)  # real data is never mixed with random data unasked
-        inputs, assumed = examples.complete(model._interface, given, self.dims, self.seed)
+            compiler.interface.accept(given)  # real data is never mixed with random data unasked
+        inputs, assumed = examples.complete(compiler.interface, given, self.dims, self.seed)
         if assumed:
             notice(f"note: taken to be 1: {', '.join(assumed)}. Set them with --dim or --shape.")
         return inputs
 
     def compile(self, path: Path) -> tuple[Program, dict[str, Any]]:
-        model = self.load(path)
-        model._require_support()
-        feed = self.feed(model)
-        return model.compile(feed, **self.options), feed
+        compilation, feed = self._compilation(path, is_lazy=False)
+        return jaxgraph.Program(compilation), feed
 
-    def compile_whole(self, path: Path) -> Program:
+    def compile_whole(self, path: Path, is_lazy: bool = False) -> Program:
         """With all of its stages, which takes a run if there are several."""
-        program, feed = self.compile(path)
-        if not program._options.target.can_run:
+        compilation, feed = self._compilation(path, is_lazy and not self.dump_to)
+        if not compilation.options.target.can_run:
             notice("note: compiled without autotuning, so a real card may pick other kernels.")
-        elif not program._first.is_whole_model:
-            program.run(feed)
-        return program
+        elif not compilation.first.is_last:
+            compilation.run(feed)
+        return jaxgraph.Program(compilation)
+
+    def _compilation(self, path: Path, is_lazy: bool) -> tuple[Compilation, dict[str, Any]]:
+        feed = self.feed(compiler := self.load(path))
+        options = compiler.options(self.options)
+        return compiler.compile(compiler.signature(feed), options, is_lazy), feed
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -147,3 +154,20 @@ def _integer(text: str, name: str) -> int:
     if not text.strip().isdecimal():
         raise Error(f"the size of {name!r} must be a whole number, not {text!r}")
     return int(text)
+
+
+def _read_arrays(path: Path, name: str, inputs: list[str]) -> dict[str, Any]:
+    """An .npy file without a name is the model's only input, or the one that it is named after."""
+    from jaxgraph.debug import archive
+
+    content = archive.read(path)
+    if isinstance(content, dict):
+        if not name:
+            return content
+        if name not in content and len(content) != 1:
+            raise Error(f"{path} has no array {name!r}, only {list(content)}")
+        return {name: content.get(name, next(iter(content.values())))}
+    name = name or (inputs[0] if len(inputs) == 1 else path.stem if path.stem in inputs else "")
+    if not name:
+        raise Error(f"say which input {path} is, as NAME={path}: the model takes {inputs}")
+    return {name: content}

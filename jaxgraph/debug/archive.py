@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph import atomic
 from jaxgraph.errors import Error
+from jaxgraph.util import atomic
 
 _LONGEST_KEY = 200
 _PLAIN_KINDS = "biufcSU"

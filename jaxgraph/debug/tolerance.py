@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxgraph.compiler.options import Options
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType, is_float
-from jaxgraph.options import Options
 
 _MASK_LIKE = -5e3  # scores under a mask of -10,000 or less must not set a tensor's scale
 _SURELY_MASKED = -1e9

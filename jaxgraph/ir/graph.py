@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.display import Displayed
 from jaxgraph.ir import printer
 from jaxgraph.ir.constants import Constant, Literal
 from jaxgraph.ir.ledger import Ledger
 from jaxgraph.ir.symbols import Symbols
 from jaxgraph.ir.types import Permutation, TensorType
+from jaxgraph.util import display
+from jaxgraph.util.display import Displayed
 
 
 class Value:
@@ -195,9 +196,7 @@ class Graph(Displayed):
 
         In a program's graph, the nodes of one kernel are one cluster.
         """
-        from jaxgraph.views.drawing import draw
-
-        return draw(self, around, radius, self._source_map and self._source_map())
+        return display.viewer().draw(self, around, radius, self._source_map and self._source_map())
 
     def __str__(self) -> str:
         return printer.listing(self)

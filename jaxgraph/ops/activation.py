@@ -10,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgraph.ops.axes import (
+    along,
+    lowest,
+)
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.registry import OPS, Array, Namespace, op, portable_op
 
 
-@portable_op(elementwise=True)
+@portable_op(elementwise=True, idempotent=True, selects=True)
 def relu(xp: Namespace, x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0)) if xp is np else _relu(x)
 
@@ -98,7 +102,7 @@ def mish(x: Array) -> Array:
     return (wide * jnp.tanh(softplus(wide))).astype(x.dtype)
 
 
-@op()
+@op(axes=along(lowest))
 def hardmax(x: Array, *, axis: int) -> Array:
     """One at the first maximum along the axis, zero elsewhere."""
     if not x.size:
@@ -107,13 +111,13 @@ def hardmax(x: Array, *, axis: int) -> Array:
     return (lax.broadcasted_iota(np.int32, x.shape, axis) == first).astype(x.dtype)
 
 
-@op()
+@op(axes=along(lowest), any_layout=True)
 def softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
     exponentials = jnp.exp(_less_maximum(widen(x), axes))
     return (exponentials / exponentials.sum(axes, keepdims=True)).astype(x.dtype)
 
 
-@op()
+@op(axes=along(lowest), any_layout=True)
 def log_softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
     shifted = _less_maximum(widen(x), axes)
     # The sum is taken less the maximum's own 1, which would swallow the terms of unlikely classes.

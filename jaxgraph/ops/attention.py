@@ -11,7 +11,7 @@ from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
-@op()
+@op(product=True, factors=slice(3))
 def attention(
     q: Array,
     k: Array,
@@ -81,3 +81,13 @@ def append_to_cache(cache: Array, new: Array, lengths: Array, *, capacity: int) 
     grown = jnp.pad(cache, ((0, 0), (0, 0), (0, capacity - cache.shape[2]), (0, 0)))
     kept = jnp.where(jnp.arange(capacity)[:, None] < lengths[:, None, None, None], grown, 0)
     return jax.vmap(lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(kept, new, lengths, 1)
+
+
+@op()
+def cudnn_attention(
+    q: Array, k: Array, v: Array, bias: Array | None = None, *, scale: float
+) -> Array:
+    """`attention` for half operands. `bias` has their type, four axes, and a row for each query."""
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    y = jax.nn.dot_product_attention(q, k, v, bias, scale=scale, implementation="cudnn")
+    return y.swapaxes(1, 2)

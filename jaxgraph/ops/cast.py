@@ -76,3 +76,14 @@ def bitcast(xp: Namespace, x: Array, *, to: np.dtype) -> Array:
     if "c" in (x.dtype.kind, to.kind):  # XLA cannot bitcast these, but jax.numpy takes them apart
         return x.reshape(-1).view(to).reshape(x.shape)
     return lax.bitcast_convert_type(x, to)
+
+
+# The casts that half precision adds. Unlike a `cast`, which the model asked for, they may move.
+@portable_op(elementwise=True)
+def to_half(xp: Namespace, x: Array, *, to: np.dtype) -> Array:
+    return x.astype(to)
+
+
+@portable_op(elementwise=True)
+def from_half(xp: Namespace, x: Array) -> Array:
+    return x.astype(np.float32)

@@ -4,7 +4,7 @@ A body arrives as a function from its inputs to a tuple of its outputs. It is to
 so that random ops in it draw afresh.
 """
 
-# These ops are traced with `jit` enabled. `staged` would cost Python's frames at each nesting.
+# These ops are traced with `jit` enabled. `ops.loops` would cost Python's frames at each nesting.
 # ruff: noqa: TID251
 
 from __future__ import annotations

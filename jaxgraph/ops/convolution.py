@@ -14,6 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgraph.ops.axes import (
+    Axes,
+    AxesRule,
+    Identity,
+    Shape,
+    resizes,
+    zero,
+)
 from jaxgraph.ops.linalg import streamed_matmul
 from jaxgraph.ops.registry import Array, op
 
@@ -33,7 +41,32 @@ def over_all_axes(spatial: Sequence[Any], other: Any, channels_last: bool) -> tu
     return (other, *spatial, other) if channels_last else (other, other, *spatial)
 
 
-@op()
+def windows(identity: Identity | None) -> AxesRule:
+    """Of an op that slides a window over the spatial axes: a kernel's, or the attribute's."""
+
+    def rule(
+        x: Shape, *rest: Shape, strides: Ints, pads: Pads, dilations: Ints, **attrs: Any
+    ) -> Axes:
+        first = 1 if attrs.get("channels_last", True) else 2
+        window = attrs.get("window") or rest[0][2:]
+        steps = enumerate(zip(window, strides, pads, dilations, strict=True), first)
+        sizes = {
+            i: (x[i] + sum(pad) - (n - 1) * gap - 1) // step + 1 for i, (n, step, pad, gap) in steps
+        }
+        return resizes(x, sizes, identity)
+
+    return rule
+
+
+def _conv_axes(x: Shape, kernel: Shape, *_: Shape, channels_last: bool, **attrs: Any) -> Axes:
+    if channels_last:
+        return Axes([], [])
+    axes = windows(zero)(x, kernel, channels_last=False, **attrs)
+    data, result = ([0, None, *each[0][2:]] for each in (axes.operands, axes.results))
+    return axes._replace(operands=[data], results=[result])
+
+
+@op(axes=_conv_axes, product=True, factors=slice(2))
 def conv(
     x: Array,
     kernel: Array,
@@ -66,7 +99,7 @@ def conv(
     return y if bias is None else y + per_channel(bias, rank, channels_last)
 
 
-@op()
+@op(product=True)
 def streamed_conv(
     x: Array,
     filters: Array,
@@ -90,7 +123,7 @@ def streamed_conv(
     return y if bias is None else y + bias
 
 
-@op()
+@op(axes=windows(None))
 def image_patches(
     x: Array, fill: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints
 ) -> Array:

@@ -27,7 +27,7 @@ class BoundFunction:
         return f"{self}@{id(self)}"
 
 
-@op()
+@op(product=True)
 def custom(*operands: Array, function: BoundFunction) -> Any:
     given = iter(operands)
     inputs = [next(given) if is_present else None for is_present in function.present]

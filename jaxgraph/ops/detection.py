@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops import staged
+from jaxgraph.ops import loops
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.registry import Array, op
 from jaxgraph.ops.resize import filter_taps
@@ -62,7 +62,7 @@ def roi_align(
 
         total = counts[0] * counts[1]
         nothing = jnp.full((*size, x.shape[1]), 0 if mode == "avg" else -np.inf, pixels.dtype)
-        pooled = staged.fori_loop(0, total, add_sample, nothing)
+        pooled = loops.fori_loop(0, total, add_sample, nothing)
         return jnp.where(total > 0, pooled / total if mode == "avg" else pooled, 0)
 
     return jnp.moveaxis(jax.vmap(pool)(boxes.astype(pixels.dtype), images), -1, 1).astype(x.dtype)
@@ -98,7 +98,7 @@ def max_roi_pool(x: Array, boxes: Array, *, size: tuple[int, int], scale: float)
             return jnp.maximum(pooled, _read_grid(pixels, box[0].astype(np.int32), rows, columns))
 
         nothing = jnp.full((*size, x.shape[1]), -np.inf, x.dtype)
-        pooled = staged.fori_loop(0, height * width, add_pixel, nothing)
+        pooled = loops.fori_loop(0, height * width, add_pixel, nothing)
         return jnp.where(((top < bottom)[:, None] & (left < right))[..., None], pooled, 0)
 
     return jnp.moveaxis(jax.vmap(pool)(widen(boxes)), -1, 1)
@@ -154,13 +154,13 @@ def non_max_suppression(
 
         alive = ~jnp.isnan(score) if score_threshold is None else score > score_threshold
         state = jnp.int32(0), jnp.full(capacity, -1, np.int32), alive
-        return staged.while_loop(unfinished, take_best, state)[1]
+        return loops.while_loop(unfinished, take_best, state)[1]
 
     # A CPU does least work with one class after another, and a GPU with all of them in step.
     chosen = lax.platform_dependent(
         np.repeat(np.arange(len(scores), dtype=np.int32), scores.shape[1]),
         scores.reshape(-1, scores.shape[2]),
-        cpu=lambda *problems: staged.map(lambda problem: select(*problem), problems),
+        cpu=lambda *problems: loops.map(lambda problem: select(*problem), problems),
         default=jax.vmap(select),
     )
     return chosen.reshape(*scores.shape[:2], capacity).astype(np.int64)

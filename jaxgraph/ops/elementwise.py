@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -78,13 +79,20 @@ def _without_promotion(function: Callable[..., Array], *arrays: Array) -> Array:
     return function(*arrays)
 
 
+_TRAITS = {
+    "commutative": _COMMUTATIVE,
+    "broadcasts": {*_COMMUTATIVE, *_ORDERED} - {"shift_left", "shift_right"},
+    "involution": ("neg", "not"),
+    "idempotent": ("abs", "ceil", "floor", "round", "sign", "and", "or", "max", "min"),
+    "selects": ("max", "min"),
+}
 for _name, _function in (_UNARY | _COMMUTATIVE | _ORDERED).items():
     _lower = functools.partial(_without_promotion, getattr(jnp, _function))
-    _commutes = _name in _COMMUTATIVE
-    define(_name, OpDefinition(_lower, getattr(np, _function), True, commutative=_commutes))
+    _traits: Any = {trait: _name in names for trait, names in _TRAITS.items()}
+    define(_name, OpDefinition(_lower, getattr(np, _function), elementwise=True, **_traits))
 
 
-@portable_op(elementwise=True)
+@portable_op(elementwise=True, broadcasts=True)
 def div(xp: Namespace, a: Array, b: Array) -> Array:
     """Integers round toward zero."""
     require_one_type(a, b)
@@ -93,7 +101,7 @@ def div(xp: Namespace, a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b if xp is np else lax.div(*jnp.broadcast_arrays(a, b))
 
 
-@portable_op(elementwise=True)
+@portable_op(elementwise=True, broadcasts=True)
 def mod(xp: Namespace, a: Array, b: Array) -> Array:
     """The result has the sign of the divisor, even when it is zero."""
     require_one_type(a, b)
@@ -101,7 +109,7 @@ def mod(xp: Namespace, a: Array, b: Array) -> Array:
     return xp.copysign(remainder, b) if is_float(a.dtype) else remainder
 
 
-@portable_op(elementwise=True)
+@portable_op(elementwise=True, broadcasts=True)
 def pow_(xp: Namespace, base: Array, exponent: Array) -> Array:
     """The result has the base's type, whatever the exponent's."""
     if is_integer(base.dtype) and is_integer(exponent.dtype):
@@ -118,7 +126,7 @@ def _integer_power(xp: Namespace, base: Array, exponent: Array) -> Array:
     return xp.power(base, exponent.astype(base.dtype))
 
 
-@portable_op(elementwise=True)
+@portable_op(elementwise=True, broadcasts=True, selects=True)
 def where(xp: Namespace, condition: Array, a: Array, b: Array) -> Array:
     require_one_type(a, b)
     return xp.where(condition, a, b)

@@ -7,23 +7,36 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_float
+from jaxgraph.ops.axes import (
+    Axes,
+    Shape,
+    aligned,
+    zero,
+)
 from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.registry import Array, op
 
 
-@op()
+def _matmul_axes(a: Shape, b: Shape, **_: Any) -> Axes:
+    (left, right), (batch,), *_rest = aligned(a[:-2], b[:-2])
+    m, n = "m" * (len(a) > 1), "n" * (len(b) > 1)
+    return Axes([[*left, *m, "k"], [*right, "k", *n]], [[*batch, *m, *n]], {"k": zero})
+
+
+@op(axes=_matmul_axes, product=True, factors=slice(2))
 def matmul(a: Array, b: Array, *, float32_result: bool = False) -> Array:
     require_one_type(a, b)
     return jnp.matmul(a, b, preferred_element_type=np.float32 if float32_result else None)
 
 
-@op()
+@op(product=True)
 def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
     """`x @ weight.T`, for a large weight on the CPU."""
     require_one_type(x, weight)
@@ -37,14 +50,14 @@ def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
     return y.reshape(*x.shape[:-1], len(weight))
 
 
-@op()
+@op(axes=_matmul_axes)
 def integer_matmul(a: Array, b: Array) -> Array:
     if not a.dtype == b.dtype == np.int8:
         raise TypeError("the operands must be 8-bit integers")
     return jnp.matmul(a, b, preferred_element_type=np.int32)
 
 
-@op()
+@op(product=True, factors=slice(2))
 def grouped_matmul(
     x: Array, weights: Array, groups: Array, *, float32_result: bool = False
 ) -> Array:
@@ -57,7 +70,7 @@ def grouped_matmul(
     return jnp.take_along_axis(dot(x, weights, equation="mk,gkn->mgn"), groups[..., None], 1)
 
 
-@op()
+@op(product=True, factors=slice(None))
 def einsum(*operands: Array, equation: str, float32_result: bool = False) -> Array:
     require_one_type(*operands)
     dtype = operands[0].dtype

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgraph.ops.convolution import per_channel
+from jaxgraph.ops.axes import (
+    Axes,
+    Shape,
+    along,
+    zero,
+)
+from jaxgraph.ops.convolution import over_all_axes, per_channel
 from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
-@op()
+@op(axes=along())
 def layer_norm(
     x: Array,
     scale: Array | None = None,
@@ -49,7 +56,11 @@ def embed_layer_norm(
     return layer_norm(functools.reduce(jnp.add, terms), scale, bias, axes=axes, epsilon=epsilon)
 
 
-@op()
+def _batch_norm_axes(x: Shape, *vectors: Shape, axis: int, epsilon: float) -> Axes:
+    return Axes([range(len(x)), *[[axis]] * len(vectors)], [range(len(x))])
+
+
+@op(axes=_batch_norm_axes, any_layout=True)
 def batch_norm(
     x: Array, scale: Array, bias: Array, mean: Array, variance: Array, *, axis: int, epsilon: float
 ) -> Array:
@@ -84,7 +95,7 @@ def normalized_bias(
     return offset * (scale / xp.sqrt(variance + epsilon)) + shift
 
 
-@op()
+@op(axes=along())
 def rms_norm(
     x: Array, scale: Array | None = None, *, axes: tuple[int, ...], epsilon: float
 ) -> Array:
@@ -93,7 +104,14 @@ def rms_norm(
     return (y if scale is None else y * scale).astype(x.dtype)
 
 
-@op()
+def _group_norm_axes(x: Shape, *_: Shape, channels_last: bool, **attrs: Any) -> Axes:
+    labels = over_all_axes(range(len(x) - 2), None, channels_last)
+    return Axes(
+        [["batch", *labels[1:]]], [["batch", *labels[1:]]], dict.fromkeys(range(len(x) - 2))
+    )
+
+
+@op(axes=_group_norm_axes, any_layout=True)
 def group_norm(
     x: Array,
     scale: Array | None = None,
@@ -125,7 +143,7 @@ def group_norm(
     return y.astype(x.dtype)
 
 
-@op()
+@op(axes=along(zero), any_layout=True)
 def lp_normalize(x: Array, *, axis: int, p: int) -> Array:
     """Divides by the 1-norm or the 2-norm. A vector of zeros stays."""
     wide = widen(x)
@@ -139,7 +157,7 @@ def lp_normalize(x: Array, *, axis: int, p: int) -> Array:
     return (scaled / (total if p == 1 else jnp.sqrt(total))).astype(x.dtype)
 
 
-@op()
+@op(axes=along(zero), any_layout=True)
 def local_response_norm(
     x: Array, *, axis: int, size: int, alpha: float, beta: float, bias: float
 ) -> Array:

@@ -57,7 +57,7 @@ def col2im(
     return combine(values, mode="drop").reshape(*planes, *spatial).astype(columns.dtype)
 
 
-@op()
+@op(product=True)
 def deform_conv(
     x: Array,
     kernel: Array,

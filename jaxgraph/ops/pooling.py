@@ -12,9 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops.convolution import Ints, Pads, over_all_axes
+from jaxgraph.ops.axes import (
+    highest,
+    lowest,
+    zero,
+)
+from jaxgraph.ops.convolution import Ints, Pads, over_all_axes, windows
 from jaxgraph.ops.elementwise import widen
-from jaxgraph.ops.reduction import highest, lowest
 from jaxgraph.ops.registry import Array, op
 
 
@@ -39,7 +43,7 @@ def _pool(
     )
 
 
-@op()
+@op(axes=windows(lowest), selects=True)
 def max_pool(
     x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, channels_last: bool
 ) -> Array:
@@ -94,7 +98,7 @@ class _Taps(NamedTuple):
         return differentiable
 
 
-@op()
+@op(axes=windows(zero))
 def sum_pool(
     x: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints, channels_last: bool
 ) -> Array:
@@ -104,7 +108,7 @@ def sum_pool(
     return total.astype(x.dtype)
 
 
-@op()
+@op(axes=windows(None))
 def average_pool(
     x: Array,
     *,

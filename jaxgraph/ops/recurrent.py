@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgraph.ops import staged
+from jaxgraph.ops import loops
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.registry import Array, op
 
@@ -61,9 +61,7 @@ def _scan(
         return kept, jnp.where(is_active, new[0], 0)
 
     active = None if lengths is None else (jnp.arange(len(inputs))[:, None] < lengths)[..., None]
-    final, outputs = staged.scan(
-        step, tuple(map(widen, initial)), (inputs, active), reverse=reverse
-    )
+    final, outputs = loops.scan(step, tuple(map(widen, initial)), (inputs, active), reverse=reverse)
     if lengths is not None:  # as in ONNX Runtime, an empty sequence ends in zeros
         final = tuple(jnp.where(lengths[:, None] > 0, each, 0) for each in final)
     return tuple(each.astype(inputs.dtype) for each in (outputs, *final))

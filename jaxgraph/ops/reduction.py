@@ -10,50 +10,43 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_integer
+from jaxgraph.ops.axes import (
+    Shape,
+    along,
+    highest,
+    lowest,
+    one,
+    reduces,
+    zero,
+)
 from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
-Axes = tuple[int, ...]
 
-
-def lowest(dtype: np.dtype) -> np.ndarray:
-    """The identity of `max`."""
-    if dtype == np.bool_:
-        return np.array(False)
-    return np.array(jnp.iinfo(dtype).min if is_integer(dtype) else -np.inf, dtype)
-
-
-def highest(dtype: np.dtype) -> np.ndarray:
-    """The identity of `min`."""
-    if dtype == np.bool_:
-        return np.array(True)
-    return np.array(jnp.iinfo(dtype).max if is_integer(dtype) else np.inf, dtype)
-
-
-@portable_op()
-def reduce_sum(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(zero), any_layout=True)
+def reduce_sum(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     return xp.sum(widen(x), axes, keepdims=keepdims).astype(x.dtype)
 
 
-@portable_op()
-def reduce_prod(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(one), any_layout=True)
+def reduce_prod(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     return xp.prod(widen(x), axes, keepdims=keepdims).astype(x.dtype)
 
 
-@portable_op()
-def reduce_mean(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(), any_layout=True)
+def reduce_mean(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     total = xp.sum(widen(x), axes, keepdims=keepdims)
     count = np.array(math.prod(x.shape[axis] for axis in axes), total.dtype)
     return div(xp, total, count).astype(x.dtype)
 
 
-@portable_op()
-def reduce_max(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(lowest), any_layout=True)
+def reduce_max(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     return xp.max(x, axes, keepdims=keepdims, initial=None if x.size else lowest(x.dtype))
 
 
-@portable_op()
-def reduce_min(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(highest), any_layout=True)
+def reduce_min(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     return xp.min(x, axes, keepdims=keepdims, initial=None if x.size else highest(x.dtype))
 
 
@@ -62,13 +55,13 @@ def as_real(x: Array) -> Array:
     return x.astype(np.float64) if is_integer(x.dtype) else widen(x)
 
 
-@portable_op()
-def reduce_l1(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(zero), any_layout=True)
+def reduce_l1(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     return reduce_sum(xp, xp.abs(x), axes=axes, keepdims=keepdims)
 
 
-@portable_op()
-def reduce_l2(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(zero), any_layout=True)
+def reduce_l2(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     total = xp.sum(xp.square(as_real(x)), axes, keepdims=keepdims)
     return (np.sqrt(total) if xp is np else _root(total)).astype(x.dtype)
 
@@ -82,18 +75,18 @@ def _root(total: Array) -> Array:
 _root.defjvps(lambda tangent, root, _: tangent / jnp.where(root == 0, jnp.inf, 2 * root))
 
 
-@portable_op()
-def reduce_sum_square(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(zero), any_layout=True)
+def reduce_sum_square(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     return xp.sum(xp.square(widen(x)), axes, keepdims=keepdims).astype(x.dtype)
 
 
-@portable_op()
-def reduce_log_sum(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(zero), any_layout=True)
+def reduce_log_sum(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     return xp.log(xp.sum(as_real(x), axes, keepdims=keepdims)).astype(x.dtype)
 
 
-@portable_op()
-def reduce_log_sum_exp(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+@portable_op(axes=reduces(lowest), any_layout=True)
+def reduce_log_sum_exp(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     real = as_real(x)
     peak = reduce_max(xp, real, axes=axes, keepdims=True)
     shift = xp.where(xp.isfinite(peak), peak, 0)
@@ -101,16 +94,16 @@ def reduce_log_sum_exp(xp: Namespace, x: Array, *, axes: Axes, keepdims: bool) -
     return (y if keepdims else xp.squeeze(y, axes)).astype(x.dtype)
 
 
-@portable_op()
+@portable_op(axes=along(zero), any_layout=True)
 def cumulative_sum(xp: Namespace, x: Array, *, axis: int) -> Array:
     return xp.cumsum(widen(x), axis).astype(x.dtype)
 
 
-@portable_op()
+@portable_op(axes=along(one), any_layout=True)
 def cumulative_prod(xp: Namespace, x: Array, *, axis: int) -> Array:
     return xp.cumprod(widen(x), axis).astype(x.dtype)
 
 
-@op()
+@op(axes=along(lowest))
 def cumulative_log_sum_exp(x: Array, *, axis: int) -> Array:
     return lax.cumlogsumexp(widen(x), axis).astype(x.dtype)

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxgraph.ir.graph import Node
 from jaxgraph.ir.types import TensorType
+from jaxgraph.ops.axes import AxesRule, aligned
 
 Array = Any  # NumPy's or JAX's
 Namespace = Any  # `numpy` or `jax.numpy`
@@ -28,9 +29,22 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class OpDefinition:
     lower: Callable[..., Any]
     fold: Callable[..., Any] | None = None
+    axes: AxesRule | None = None
     elementwise: bool = False  # operands broadcast, and no element depends on its position
+    broadcasts: bool = False  # and any of them may be the one with the result's shape
     commutative: bool = False
+    involution: bool = False  # f(f(x)) is x
+    idempotent: bool = False  # f(f(x)) is f(x); with two operands, f(x, x) is x
+    selects: bool = False  # it picks or moves elements, so a cast may stand on either side
+    # It runs in any layout once `axis`, `axes`, `ranges`, `pads` or `channels_last` is adapted.
+    any_layout: bool = False
+    product: bool = False  # it may begin or end with a dot or a convolution
+    factors: slice | None = None  # the operands that it multiplies, which may be of half precision
     random: bool = False  # takes `key=`, and has the attributes `stream` and `seeded`
+
+    def __post_init__(self) -> None:
+        if self.elementwise:
+            object.__setattr__(self, "axes", aligned)
 
 
 OPS: dict[str, OpDefinition] = {}
@@ -41,7 +55,11 @@ def define(name: str, definition: OpDefinition) -> None:
         raise ValueError(f"the op {name} is defined twice")
 
 
-def op(**traits: bool) -> Callable[[_Function], _Function]:
+def ops_with(trait: str) -> list[str]:
+    return [name for name, definition in OPS.items() if getattr(definition, trait)]
+
+
+def op(**traits: Any) -> Callable[[_Function], _Function]:
     """Define an op named after the function, less a trailing underscore."""
 
     def register(function: _Function) -> _Function:
@@ -51,7 +69,7 @@ def op(**traits: bool) -> Callable[[_Function], _Function]:
     return register
 
 
-def portable_op(**traits: bool) -> Callable[[_Function], _Function]:
+def portable_op(**traits: Any) -> Callable[[_Function], _Function]:
     """Like `op`, for a function whose first argument is the array namespace."""
 
     def register(function: _Function) -> _Function:

@@ -10,6 +10,12 @@ import math
 
 import numpy as np
 
+from jaxgraph.ops.axes import (
+    Axes,
+    Shape,
+    aligned,
+    resizes,
+)
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 _TIE = 1e-6  # as in ONNX Runtime, a fraction this close to a half is one, but for rounding
@@ -42,7 +48,7 @@ def filter_taps(
     return whole + offsets, xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))
 
 
-@portable_op()
+@portable_op(axes=aligned)
 def nearest_taps(xp: Namespace, coordinates: Array, *, extent: int, rounding: str) -> Array:
     return xp.clip(ROUNDINGS[rounding](xp, coordinates), 0, extent - 1).astype(np.int32)
 
@@ -66,7 +72,12 @@ def weighted_taps(
     return inside.astype(np.int32), weights / xp.where(total == 0, 1, total)
 
 
-@op()
+def _resample_axes(x: Shape, indices: Shape, weights: Shape, *, axis: int) -> Axes:
+    axes = resizes(x, {axis: indices[1]})
+    return axes._replace(operands=[*axes.operands, *[[None, axes.results[0][axis]]] * 2])
+
+
+@op(axes=_resample_axes, any_layout=True)
 def resample(x: Array, indices: Array, weights: Array, *, axis: int) -> Array:
     """Weighted sums of slices along `axis`. The indices are within bounds."""
 

@@ -11,17 +11,22 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_float
-from jaxgraph.ops import staged
+from jaxgraph.ops import loops
+from jaxgraph.ops.axes import (
+    highest,
+    lowest,
+    reduces,
+)
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
-@portable_op()
+@portable_op(axes=reduces(lowest))
 def arg_max(xp: Namespace, x: Array, *, axis: int) -> Array:
     """The first of equal maxima."""
     return np.argmax(x, axis) if xp is np else lax.argmax(x, axis, np.int32).astype(np.int64)
 
 
-@portable_op()
+@portable_op(axes=reduces(highest))
 def arg_min(xp: Namespace, x: Array, *, axis: int) -> Array:
     """The first of equal minima."""
     return np.argmin(x, axis) if xp is np else lax.argmin(x, axis, np.int32).astype(np.int64)
@@ -69,7 +74,7 @@ def group_rows(rows: Array) -> tuple[Array, Array]:
     places = jnp.arange(len(rows), dtype=np.int64)
     if not rows.size:
         return places, places == 0
-    order, _ = staged.scan(sort_by, places, rows.T, reverse=True)
+    order, _ = loops.scan(sort_by, places, rows.T, reverse=True)
     this = rows[order]
     previous = jnp.roll(this, 1, 0)
     same = (this == previous) | (jnp.isnan(this) & jnp.isnan(previous))

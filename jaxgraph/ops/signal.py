@@ -12,7 +12,7 @@ from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 _LONGEST_DIRECT = 32
 
 
-@op()
+@op(product=True)
 def dft(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> Array:
     """Of `length` samples. `onesided` is from or to a real signal, with half of the spectrum."""
     wide = widen(x)

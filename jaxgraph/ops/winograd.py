@@ -45,7 +45,7 @@ def winograd_kernel(xp: Namespace, kernel: Array, *, tile: int) -> Array:
     return xp.matmul(both, kernel.reshape(9, -1)).reshape(-1, *kernel.shape[2:])
 
 
-@op()
+@op(product=True)
 def winograd_conv(
     x: Array, kernel: Array, bias: Array | None = None, *, tile: int, pads: Pads
 ) -> Array:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from jaxgraph.ir import scopes
 from jaxgraph.ir.printer import printable
-from jaxgraph.provenance import hlo, stablehlo
-from jaxgraph.provenance.attribution import Attribution, Link
-from jaxgraph.provenance.dataflow import innermost, unique
-from jaxgraph.provenance.plan import Plan
+from jaxgraph.provenance.alignment.attribution import Attribution, Link
+from jaxgraph.provenance.alignment.plan import Plan
+from jaxgraph.provenance.hlo import parser, stablehlo
+from jaxgraph.provenance.hlo.dataflow import innermost, unique
 from jaxgraph.provenance.records import StageMap
 from jaxgraph.provenance.source_map import SourceMap
 
@@ -43,7 +43,7 @@ class Annotator:
     def links(self, text: str, plan: Plan | None = None) -> dict[int, Link]:
         """The nodes of each line that has some, by its number from 0."""
         if (module_names := stablehlo.module_names(text)) is None:
-            return dict(pair for module in hlo.read(text) for pair in self._links(module, plan))
+            return dict(pair for module in parser.read(text) for pair in self._links(module, plan))
         for name in module_names:
             self._stage(name)
         links = {
@@ -52,7 +52,7 @@ class Annotator:
         }
         return {number: link for number, link in links.items() if link.nodes}
 
-    def _links(self, module: hlo.Module, plan: Plan | None) -> Iterator[tuple[int, Link]]:
+    def _links(self, module: parser.Module, plan: Plan | None) -> Iterator[tuple[int, Link]]:
         stage = self._stage(module.name)
         if stage is None:
             attribution = Attribution(module, plan, self.ids)
@@ -66,7 +66,7 @@ class Annotator:
             self.doubts[f"the map has no module {module}"] = None
         return self._stages.get(module)
 
-    def _compare(self, module: hlo.Module, attribution: Attribution, stage: StageMap) -> None:
+    def _compare(self, module: parser.Module, attribution: Attribution, stage: StageMap) -> None:
         planned = stage.plan.ports
         parameters = [op for op in attribution.flow.ops if op.opcode == "parameter"]
         if any(

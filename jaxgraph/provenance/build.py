@@ -11,11 +11,12 @@ import jax
 from jaxgraph.ir.graph import Graph, Node
 from jaxgraph.ir.ledger import Origin
 from jaxgraph.ir.scopes import heaviest_first
-from jaxgraph.provenance import cost, fates, hlo
-from jaxgraph.provenance.attribution import Attribution
-from jaxgraph.provenance.dataflow import Op, unique
-from jaxgraph.provenance.opcodes import COLLECTIVES, CONTROL, HEAVY, MOVES
-from jaxgraph.provenance.plan import Plan
+from jaxgraph.provenance import fates
+from jaxgraph.provenance.alignment.attribution import Attribution
+from jaxgraph.provenance.alignment.plan import Plan
+from jaxgraph.provenance.hlo import cost, parser
+from jaxgraph.provenance.hlo.dataflow import Op, unique
+from jaxgraph.provenance.hlo.opcodes import COLLECTIVES, CONTROL, HEAVY, MOVES
 from jaxgraph.provenance.records import Explanation, Kernel, StageMap, stage_prefix
 from jaxgraph.provenance.source_map import SourceMap
 
@@ -84,12 +85,12 @@ def _stage_map(stage: CompiledStage, prefix: str, producers: Mapping[str, str]) 
         for position, value in enumerate(stage.graph.outputs)
         if stage.scopes or not any(not node.is_constant for node in stage.graph)
     }
-    plan = Plan.of(*hlo.read(stage.unoptimized_hlo))
+    plan = Plan.of(*parser.read(stage.unoptimized_hlo))
     positions = {id: position for position, id in enumerate(origins)}
     for token, members in scopes.items():
         in_order = sorted((id for id in members if id in origins), key=positions.__getitem__)
         plan.share_out(token, {id: origins[id].op_type for id in in_order})
-    (module,) = hlo.read(stage.hlo)
+    (module,) = parser.read(stage.hlo)
     attribution = Attribution(module, plan, lambda token: scopes.get(token, ()), output_nodes)
     kernels = []
     for instruction, within in attribution.flow.kernels.items():
@@ -107,7 +108,7 @@ def _stage_map(stage: CompiledStage, prefix: str, producers: Mapping[str, str]) 
     return StageMap(module.name, tuple(kernels), scopes, output_nodes, plan)
 
 
-def _kind(kernel: hlo.Instruction, ops: list[Op]) -> str:
+def _kind(kernel: parser.Instruction, ops: list[Op]) -> str:
     """What a kernel mainly does, whether as a fusion, as a library call or on its own."""
     if kernel.opcode in CONTROL or kernel.opcode == "call":
         return kernel.opcode

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from jaxgraph.atomic import PathLike
-from jaxgraph.display import Tabular
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.source_map import SourceMap
+from jaxgraph.util.atomic import PathLike
+from jaxgraph.util.display import Tabular
 
 
 class _HasSourceMap(Protocol):

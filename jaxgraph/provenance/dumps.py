@@ -8,14 +8,14 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
-from jaxgraph.atomic import PathLike
 from jaxgraph.errors import Error
 from jaxgraph.ir import scopes
-from jaxgraph.provenance import hlo as reader
-from jaxgraph.provenance import pasted
+from jaxgraph.provenance.alignment.plan import Plan
 from jaxgraph.provenance.annotation import Annotator, dropped_names_comment
-from jaxgraph.provenance.plan import Plan
+from jaxgraph.provenance.hlo import parser as reader
+from jaxgraph.provenance.hlo import pasted
 from jaxgraph.provenance.source_map import SourceMap
+from jaxgraph.util.atomic import PathLike
 
 SOURCE_MAP_NAME = "source_map.json"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jaxgraph.ir.graph import Graph, Node
 from jaxgraph.ir.ledger import Departure, Origin
-from jaxgraph.provenance.plan import Plan
+from jaxgraph.provenance.alignment.plan import Plan
 from jaxgraph.provenance.records import FATES
 
 Verdict = tuple[str, str]  # a fate, and the reason for it

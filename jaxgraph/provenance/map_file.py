@@ -8,11 +8,11 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jaxgraph import atomic
 from jaxgraph.errors import Error
 from jaxgraph.ir import scopes
-from jaxgraph.provenance.plan import Plan
+from jaxgraph.provenance.alignment.plan import Plan
 from jaxgraph.provenance.records import Explanation, Kernel, StageMap
+from jaxgraph.util import atomic
 
 _FORMAT = "jaxgraph-source-map"
 VERSION = 1

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxgraph import atomic
-from jaxgraph.display import Rows, Tabular, counted
 from jaxgraph.provenance.records import Explanation, Kernel, stage_prefix
 from jaxgraph.provenance.source_map import SourceMap
 from jaxgraph.provenance.trace import Event
+from jaxgraph.util import atomic, display
+from jaxgraph.util.display import Rows, Tabular, counted
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,7 @@ class Profile(Tabular):
 
         It returns the matplotlib axes that it drew on: `ax`, or those of a new figure.
         """
-        from jaxgraph.views.plotting import plot
-
-        return plot(self, by, top, ax)
+        return display.viewer().plot(self, by, top, ax)
 
     def to_json(self, path: atomic.PathLike | None = None) -> str:
         """Like the other exports, it returns the text, and writes it if given a path."""

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jaxgraph.display import Displayed, Rows, shortened, tally
 from jaxgraph.errors import harmless
 from jaxgraph.ir.printer import printable
-from jaxgraph.provenance.plan import Plan
+from jaxgraph.provenance.alignment.plan import Plan
+from jaxgraph.util.display import Displayed, Rows, shortened, tally
 
 FATES = ("computed", "host", "unknown", "view", "folded", "removed", "dead")
 

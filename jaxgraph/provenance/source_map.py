@@ -7,11 +7,11 @@ import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from jaxgraph import atomic
-from jaxgraph.display import Tabular
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.provenance import map_file
 from jaxgraph.provenance.records import FATES, Explanation, Explanations, Kernel, Kernels, StageMap
+from jaxgraph.util import atomic
+from jaxgraph.util.display import Tabular
 
 __all__ = ["FATES", "Explanation", "Explanations", "Kernel", "Kernels", "SourceMap"]
 

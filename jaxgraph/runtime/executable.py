@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgraph import atomic
 from jaxgraph.errors import Error
 from jaxgraph.ir import scopes
 from jaxgraph.ir.constants import Constant
@@ -23,8 +23,7 @@ from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exhaustion, exhaustion_as_error
 from jaxgraph.ops.registry import Array, is_random, onnx_semantics
 from jaxgraph.runtime import buffers
-from jaxgraph.runtime.lowering import Lowering
-from jaxgraph.runtime.sections import SectionedLowering
+from jaxgraph.runtime.lowering import Lowering, xla_options
 from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import (
     WeightStore,
@@ -32,19 +31,10 @@ from jaxgraph.runtime.weights import (
     named_weights,
     with_unique_names,
 )
+from jaxgraph.util import atomic
 
 _KEYS = TensorType(np.uint32, (2, 2))
 _NOTHING = contextlib.nullcontext()
-
-
-def xla_options(platform: str) -> dict[str, Any]:
-    """What every compilation needs for a right result."""
-    # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
-    options: dict[str, Any] = {"xla_allow_excess_precision": False}
-    if platform == "cpu" and jax.__version_info__ < (0, 12):
-        # JAX 0.10's YNNPACK miscompiles some dots and convolutions that it fuses into a reduction.
-        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    return options
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,11 +106,12 @@ class Executable:
             raise Error(f"XLA cannot compile the model for {self.target.name}: {reason}") from error
 
     def _trace(self) -> jax.stages.Lowered:
-        is_one_cpu = self.target.platform == "cpu" and self._replicated.num_devices == 1
-        kind = SectionedLowering if is_one_cpu else Lowering
+        platform = self.target.platform
+        is_one_cpu = platform == "cpu" and self._replicated.num_devices == 1
 
         def function(weights: dict[str, Array], inputs: dict[str, Array], keys: Array) -> Any:
-            lowering = kind({c: weights[name] for name, c in self.weights.items()}, self.scopes)
+            arrays = {constant: weights[name] for name, constant in self.weights.items()}
+            lowering = Lowering(arrays, self.scopes, platform, in_sections=is_one_cpu)
             if keys is not None:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
             return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)
@@ -233,3 +224,16 @@ def _place(name: str, array: Array, sharding: jax.sharding.Sharding) -> Array:
 
 def abstract(type: TensorType, sharding: jax.sharding.Sharding | None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(type.shape, type.dtype, sharding=sharding)
+
+
+class KeySequence:
+    """A fresh pair of keys for each call of an executable; with a seed, always the same series."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = secrets.randbits(32) if seed is None else hash(seed) % 2**32
+        self._calls = itertools.count()
+
+    def next_keys(self) -> np.ndarray:
+        """The second key leaves the seed out: it serves the ops that have a seed of their own."""
+        call = next(self._calls) % 2**32
+        return np.array([[self._seed, call], [0, call]], np.uint32)

@@ -1,15 +1,17 @@
-"""GPUs that XLA can compile for without having one, from their published figures."""
+"""GPUs that XLA can compile for without having one, and whether cuDNN's attention suits a GPU."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax.experimental import topologies
+import jax
+import jax.numpy as jnp
 
 from jaxgraph.errors import Error
+from jaxgraph.ops.attention import cudnn_attention
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ MODELS = {
 
 @functools.cache
 def absent_devices(name: str, count: int) -> list[Any]:
+    from jax.experimental import topologies
+
     describe = functools.partial(
         topologies.get_topology_desc,
         platform="cuda",
@@ -103,3 +107,35 @@ def _register_compiler(name: str) -> None:
         ) from None
     with config.jax_platforms("cpu"):
         plugin.initialize()
+
+
+# Without the GPU, newer versions of XLA must stop before cuDNN makes its plans, which needs the
+# driver. The kernels are settled by then, but not their order. Older versions refuse these options.
+_DEVICELESS = {
+    "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO",
+    "xla_gpu_experimental_early_exit": "EARLY_EXIT_POINT_AFTER_CONFIG_ASSIGNMENT",
+}
+
+
+class Support(NamedTuple):
+    options: dict[str, Any]  # for XLA
+    obstacle: str | None = None
+
+
+@functools.cache
+def attention_support(sharding: jax.sharding.Sharding, is_present: bool) -> Support:
+    """Found out by compiling a small attention."""
+    x = jax.ShapeDtypeStruct((1, 2, 64, 64), jnp.bfloat16, sharding=sharding)
+    call = functools.partial(cudnn_attention, scale=1.0)
+    try:
+        lowered = jax.jit(call).lower(x, x, x, x)
+    except (RuntimeError, SystemError):  # which of them depends on JAX's version
+        return Support({}, "cuDNN is not installed: it comes with the cuda extra")
+    for options in [{}] if is_present else [_DEVICELESS, {}]:
+        try:
+            lowered.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            failure = str(error).partition("\n")[0]
+        else:
+            return Support(options)
+    return Support({}, f"XLA cannot compile cuDNN's kernel for this GPU: {failure}")

@@ -16,7 +16,7 @@ def copied(tensor: Any) -> np.ndarray:
     return np.array(readable(tensor))
 
 
-class Taker:
+class ZeroCopyReader:
     """Takes over the memory of one XLA call's results, which nothing else may use afterwards.
 
     XLA gives each result a buffer of its own, even one that equals an argument or another result.

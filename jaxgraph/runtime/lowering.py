@@ -10,23 +10,58 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxgraph.ir.constants import Constant, Literal
 from jaxgraph.ir.graph import Graph, Node, Value
+from jaxgraph.ir.types import is_float
 from jaxgraph.ops.registry import OPS, Array, as_tuple
+
+_LONGEST_WHOLE = 3000  # IR nodes. Nothing fuses across a cut, so shorter graphs have none.
+_SECTION = 1000
+_FLOAT32 = np.dtype(np.float32)
+
+
+def xla_options(platform: str) -> dict[str, Any]:
+    """What every compilation needs for a right result."""
+    # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if _has_faulty_fusions(platform):
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return options
+
+
+def _has_faulty_fusions(platform: str) -> bool:
+    """JAX 0.10's YNNPACK miscompiles some dots and convolutions that it fuses into a reduction."""
+    return platform == "cpu" and jax.__version_info__ < (0, 12)
 
 
 @dataclass(frozen=True)
 class Lowering:
     weights: Mapping[Constant, Array]
     scopes: Mapping[Node, str]
+    platform: str
+    # The user transforms and compiles the result, without `xla_options`.
+    is_embedded: bool = False
+    # The user's 64-bit mode is off. JAX transposes and batches in that mode, after our trace has
+    # ended, and its rules cope with int64 there but not with float64. So whatever a gradient can
+    # flow through is float32, and float64 is left to arithmetic on integers and constants.
+    avoids_float64: bool = False
+    # XLA's CPU compiler takes more than linear time in the kernels of one computation, so a long
+    # graph becomes a series of calls that it may not inline.
+    in_sections: bool = False
 
     def evaluate(
         self, graph: Graph, inputs: Sequence[Array], keys: Array | None
     ) -> tuple[Array, ...]:
         """`keys` are two random keys: for ops without a seed of their own, and for those with."""
-        values = dict(zip(graph.inputs, inputs, strict=True))
-        self._run(list(graph), values, keys)
+        values, nodes = dict(zip(graph.inputs, inputs, strict=True)), list(graph)
+        if self.in_sections and len(nodes) > _LONGEST_WHOLE:
+            for start in range(0, len(nodes), _SECTION):
+                self._run_apart(nodes[start : start + _SECTION], values, keys)
+        else:
+            self._run(nodes, values, keys)
         return tuple(values[value] for value in graph.outputs)
 
     def _run(self, nodes: Sequence[Node], values: dict[Value, Array], keys: Array | None) -> None:
@@ -36,11 +71,34 @@ class Lowering:
                 results = self._lower(node, [values[value] for value in node.inputs], keys)
             values.update(zip(node.outputs, as_tuple(results), strict=True))
 
+    def _run_apart(self, nodes: list[Node], values: dict[Value, Array], keys: Array | None) -> None:
+        from jax.experimental.xla_metadata import set_xla_metadata
+
+        # A constant is the same array inside and outside.
+        results = (value for node in nodes if not node.is_constant for value in node.outputs)
+        inside = set(nodes)
+        leaving = [value for value in results if not inside.issuperset(value.users)]
+
+        @jax.jit
+        def section() -> list[Array]:
+            self._run(nodes, values, keys)
+            return [values[value] for value in leaving]
+
+        values.update(zip(leaving, set_xla_metadata(section(), inlineable="false"), strict=True))
+
     def _lower(self, node: Node, operands: list[Array], keys: Array | None) -> Any:
         if node.is_constant:
             constant = node.attrs["value"]
             return constant.array if isinstance(constant, Literal) else self.weights[constant]
         definition, attrs = OPS[node.op], dict(node.attrs)
+        if self.avoids_float64:
+            operands, attrs = _narrowed(node, operands, attrs)
+        if self.is_embedded and not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in node.outputs):
+            # JAX would still differentiate the op's inside, which may be in float64.
+            operands = lax.stop_gradient(operands)
+        is_fenced = self.is_embedded and definition.product and _has_faulty_fusions(self.platform)
+        if is_fenced:
+            operands = [_fence_gradient(x) if is_float(x.dtype) else x for x in operands]
         if definition.random:
             assert keys is not None
             attrs["key"] = jax.random.fold_in(keys[int(attrs.pop("seeded"))], attrs.pop("stream"))
@@ -49,11 +107,52 @@ class Lowering:
         arrays = [jnp.asarray(operand) for operand in operands]
         # Most of `jax.numpy` is jitted, and JAX would keep each trace of it for good.
         with jax.disable_jit(not node.bodies):
-            return definition.lower(*arrays, **attrs)
+            results = definition.lower(*arrays, **attrs)
+        return jax.tree.map(_fence, results) if is_fenced else results
 
     def _call(
         self, body: Graph, keys: Array | None, *inputs: Array, iteration: Array | None = None
     ) -> tuple[Array, ...]:
         if keys is not None and iteration is not None:
             keys = jax.vmap(jax.random.fold_in, (0, None))(keys, iteration)
-        return self.evaluate(body, inputs, keys)
+        results = self.evaluate(body, inputs, keys)
+        return tuple(map(without_float64, results)) if self.avoids_float64 else results
+
+
+def has_float64(graph: Graph) -> bool:
+    values = (value for node in graph.walk() if not node.is_constant for value in node.outputs)
+    return any(value.dtype == np.float64 for value in (*graph.inputs, *values))
+
+
+def without_float64(x: Array) -> Array:
+    return x.astype(_FLOAT32) if x.dtype == np.float64 else x
+
+
+def _narrowed(
+    node: Node, operands: list[Array], attrs: dict[str, Any]
+) -> tuple[list[Array], dict[str, Any]]:
+    """With float32 in place of float64, if a gradient can flow through the node."""
+    if node.op == "bitcast":
+        return [jnp.asarray(operands[0], node.inputs[0].dtype)], attrs
+    is_narrow = any(x.dtype.name in ("float32", "float16", "bfloat16") for x in operands)
+    if not (is_narrow or node.bodies or OPS[node.op].random):
+        return operands, attrs
+    wide = [k for k, value in attrs.items() if isinstance(value, np.dtype) and value == np.float64]
+    return list(map(without_float64, operands)), attrs | dict.fromkeys(wide, _FLOAT32)
+
+
+def _fence(x: Array) -> Array:
+    """An identity that YNNPACK cannot fuse. A barrier would be gone before XLA picks fusions."""
+    if not is_float(x.dtype):
+        return x
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
+
+
+@jax.custom_jvp
+def _fence_gradient(x: Array) -> Array:
+    """The gradient of a product's operand is a product too. The operand itself is not copied."""
+    return x
+
+
+_fence_gradient.defjvps(lambda tangent, *_: _fence(tangent))

@@ -15,7 +15,13 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.runtime import cudnn, gpu_models
+from jaxgraph.runtime import gpu_models
+
+_GPU_PLATFORMS = ("gpu", "cuda", "rocm")  # as versions of JAX spell it
+
+
+def _platform_of(device: Any) -> str:
+    return "gpu" if device.platform in _GPU_PLATFORMS else device.platform
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Target:
 
     @property
     def platform(self) -> str:
-        return self.device.platform
+        return _platform_of(self.device)
 
     @functools.cached_property
     def sharding(self) -> jax.sharding.Sharding:
@@ -34,11 +40,8 @@ class Target:
         return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
 
     @property
-    def fused_attention(self) -> cudnn.Support:
-        return cudnn.attention_support(self.sharding, self.can_run)
-
-    def why_no_fused_attention(self) -> str | None:
-        return self.fused_attention.obstacle
+    def fused_attention(self) -> gpu_models.Support:
+        return gpu_models.attention_support(self.sharding, self.can_run)
 
 
 def resolve(name: str | None) -> Target:
@@ -46,17 +49,18 @@ def resolve(name: str | None) -> Target:
     default = _default_device()
     if name in gpu_models.MODELS:
         return Target(name, gpu_models.absent_devices(name, 1)[0], can_run=False)
-    if name is None or name == default.platform:
-        return Target(default.platform, default)
-    try:
-        return Target(name, jax.local_devices(backend=name)[0])
-    except RuntimeError as error:
-        if name == "cpu":
-            raise Error(f"JAX has no CPU backend here: {error}") from None
-        raise Error(
-            'JAX sees no GPU. To run on one: pip install ".[cuda]" in jaxgraph\'s checkout. '
-            'To compile for one without having it, use the target "h100" or "a100".'
-        ) from None
+    if name is None or name == _platform_of(default):
+        return Target(_platform_of(default), default)
+    for backend in _GPU_PLATFORMS if name == "gpu" else [name]:
+        try:
+            return Target(name, jax.local_devices(backend=backend)[0])
+        except RuntimeError as error:
+            if name == "cpu":
+                raise Error(f"JAX has no CPU backend here: {error}") from None
+    raise Error(
+        'JAX sees no GPU. To run on one: pip install ".[cuda]" in jaxgraph\'s checkout. '
+        'To compile for one without having it, use the target "h100" or "a100".'
+    )
 
 
 def resolve_mesh(name: str | None, mesh: Any) -> tuple[Target, Mesh]:
@@ -70,12 +74,12 @@ def resolve_mesh(name: str | None, mesh: Any) -> tuple[Target, Mesh]:
         return Target(str(name), devices.flat[0], can_run=False), Mesh(devices, mesh.axis_names)
     if not mesh.local_devices:
         raise Error("the mesh has none of this process's devices")
-    device = mesh.local_devices[0]
-    if name not in (None, device.platform):
+    platform = _platform_of(device := mesh.local_devices[0])
+    if name not in (None, platform):
         _check_name(name)
         hint = " To compile only, give mesh.abstract_mesh." if name in gpu_models.MODELS else ""
-        raise Error(f"the target is {name!r}, but the mesh has {device.platform} devices.{hint}")
-    return Target(device.platform, device), mesh
+        raise Error(f"the target is {name!r}, but the mesh has {platform} devices.{hint}")
+    return Target(platform, device), mesh
 
 
 def _check_name(name: str | None) -> None:

@@ -9,16 +9,13 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jaxgraph.ir import scopes
 from jaxgraph.ir.constants import Constant, Initializer
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ops.folding import trace
 from jaxgraph.ops.registry import Array, is_random
-from jaxgraph.runtime.embedding import EmbeddedLowering
-from jaxgraph.runtime.executable import xla_options
-from jaxgraph.runtime.narrowing import NarrowLowering, has_float64, without_float64
+from jaxgraph.runtime.lowering import Lowering, has_float64, without_float64, xla_options
 
 
 class Traceable:
@@ -58,8 +55,13 @@ class Traceable:
             else jnp.asarray(x, value.dtype)
             for x, value in zip(operands, graph.inputs, strict=True)
         ]
-        kind = NarrowLowering if narrows else EmbeddedLowering
-        lowering = kind(self._weights(inputs), self._scopes, self._platform)
+        lowering = Lowering(
+            self._weights(inputs),
+            self._scopes,
+            self._platform,
+            is_embedded=True,
+            avoids_float64=narrows,
+        )
         outputs = lowering.evaluate(graph, inputs, None if key is None else jax.random.split(key))
         # With 64-bit mode off, the caller can do nothing with a 64-bit result.
         with jax.enable_x64(is_64_bit):
@@ -83,6 +85,8 @@ class Traceable:
 
 
 def _is_tracing() -> bool:
+    from jax.extend.core import get_opaque_trace_state
+
     state = get_opaque_trace_state()
     with jax.core.eval_context():
         return state != get_opaque_trace_state()

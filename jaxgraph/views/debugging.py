@@ -5,10 +5,10 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import NamedTuple
 
-from jaxgraph.debug.diagnosis import Diagnosis
-from jaxgraph.debug.findings import Verification
-from jaxgraph.debug.records import Dump, NodeRecord, TensorRecord
+from jaxgraph.debug.diagnose import Diagnosis
+from jaxgraph.debug.dump.records import Dump, NodeRecord, TensorRecord
 from jaxgraph.debug.tolerance import Comparison
+from jaxgraph.debug.verify.findings import Verification
 from jaxgraph.ir.types import TensorType
 from jaxgraph.views.tabular import Column, Table, unseen
 
@@ -63,11 +63,15 @@ def dump(result: Dump) -> Table:
         for role, records in (("in", node.inputs), ("out", node.outputs))
         for record in records
     ]
-    births = {
+    nonfinite_origins = {
         (result.first_nan, result.first_nan_iteration),
         (result.first_inf, result.first_inf_iteration),
     }
-    return Table(columns, uses, is_alarming=lambda use: (use.node.id, use.node.iteration) in births)
+    return Table(
+        columns,
+        uses,
+        is_alarming=lambda use: (use.node.id, use.node.iteration) in nonfinite_origins,
+    )
 
 
 def verification(result: Verification) -> Table:

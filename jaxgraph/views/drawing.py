@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from jaxgraph.display import counted, shortened
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.extras import import_extra
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.printer import printable
-from jaxgraph.provenance.dataflow import unique
-from jaxgraph.provenance.opcodes import CONTROL
+from jaxgraph.provenance.hlo.dataflow import unique
+from jaxgraph.provenance.hlo.opcodes import CONTROL
 from jaxgraph.provenance.source_map import Kernel, SourceMap
+from jaxgraph.util.display import counted, shortened
+from jaxgraph.util.extras import import_extra
 from jaxgraph.views.neighbourhood import Neighbourhood, Vertex, carriers
 
 _MOST_VERTICES = 80  # more cannot be read, and dot's time grows much faster than they do

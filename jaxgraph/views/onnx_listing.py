@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.converters.source import SourceGraph, SourceNode
+from jaxgraph.converters.reading.source import SourceGraph, SourceNode
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxgraph.display import shortened
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.extras import import_extra
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.profile import Profile, Share, TimedKernel
+from jaxgraph.util.display import shortened
+from jaxgraph.util.extras import import_extra
 
 _GROUPINGS = ("kernel", "node", "op_type", "module")
 _LITERALLY = {"parse_math": False, "usetex": False}  # or a name with two `$` would be a formula

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.display import counted
 from jaxgraph.ir.types import TensorType
 from jaxgraph.provenance.comparison import Diff
 from jaxgraph.provenance.profile import Profile, Shares, TimedKernel
 from jaxgraph.provenance.source_map import FATES, Explanation, Kernel
+from jaxgraph.util.display import counted
 from jaxgraph.views.tabular import Column, Table, unseen
 
 _KERNEL_NAME = Column("name", "kernel")
@@ -117,5 +117,5 @@ def diff(comparison: Diff) -> Table:
 
 
 def rules(entries: Iterable[Sequence[str]]) -> Table:
-    titles = "rule", "applies", "result", "what it does"
+    titles = "rule", "pass", "applies", "result", "what it does"
     return Table([Column(x, x, itemgetter(i)) for i, x in enumerate(titles)], list(entries))

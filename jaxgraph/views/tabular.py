@@ -11,8 +11,8 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from jaxgraph.extras import import_extra
 from jaxgraph.ir.printer import printable
+from jaxgraph.util.extras import import_extra
 
 INFERRED_NOTE = "~ inferred from dataflow; XLA did not record it"
 

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import jaxgraph
-from jaxgraph.converters.files import read_model
+from jaxgraph.converters.reading.files import read_model
 from tests.support import agree, assert_same, floats, oracle, parse
 
 FEED = {"x": floats(2, 40)}

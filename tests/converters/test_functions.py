@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from jaxgraph.converters.registry import CONVERTERS
+from jaxgraph.converters.importing.registry import CONVERTERS
 from tests.graphs import departures, work
 from tests.support import agree, assert_same, floats, ops, oracle, parse
 

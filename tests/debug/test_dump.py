@@ -109,7 +109,7 @@ def test_a_mask_is_no_alarm_but_an_overflow_is(node, mask, first):
 
 
 def test_a_slow_producer_is_awaited_and_its_copies_are_not_read(monkeypatch):
-    from jaxgraph.debug import statistics
+    from jaxgraph.debug.interpreter import statistics
 
     def slow(x):
         def later(x):

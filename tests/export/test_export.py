@@ -8,10 +8,10 @@ import pytest
 import jaxgraph
 from jaxgraph import cli
 from jaxgraph.converters.export import saving
-from jaxgraph.rewrites import pipeline
-from jaxgraph.rewrites.pattern import Op
-from jaxgraph.rewrites.rules import rule
+from jaxgraph.rewrites.engine.pattern import Op
+from jaxgraph.rewrites.engine.rules import rule
 from tests.export.checks import round_trip
+from tests.graphs import rules_of
 from tests.provenance import networks
 from tests.support import Fixed, assert_same, floats, one_node, oracle, parse
 from tests.test_cases import CASES, feed_for
@@ -139,10 +139,10 @@ def test_exports_the_joined_ops():
         bias=floats(4, seed=3),
     )
     feed = {"ids": np.int64([[0, 1, 2], [3, 1, 0]]), "places": np.int64([[0, 1, 2]] * 2)}
-    program = jaxgraph.load(model).compile(rules=pipeline._JOINING)
+    program = jaxgraph.load(model).compile(rules=rules_of("joining"))
     joined = {"embed_layer_norm", "skip_layer_norm", "bias_activation"}
     assert joined <= {node.op for node in program.graph}
-    round_trip(model, feed, rules=pipeline._JOINING)
+    round_trip(model, feed, rules=rules_of("joining"))
 
 
 def test_the_command_overwrites_a_model_with_mapped_weights(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import jaxgraph
-from jaxgraph import atomic
+from jaxgraph.util import atomic
 from tests.faults import writers
 
 

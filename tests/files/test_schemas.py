@@ -8,8 +8,8 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import jaxgraph
-from jaxgraph.converters.runtime_schemas import element_types
-from jaxgraph.converters.support import Dialect
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.importing.schemas import element_types
 from tests.support import assert_same, floats, oracle, parse
 
 INPUTS = "float[3] x, int64[3] n, bool[3] b, double[3] d, string[3] s"

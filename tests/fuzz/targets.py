@@ -13,8 +13,8 @@ import onnx.printer
 from google.protobuf import json_format
 
 import jaxgraph
-from jaxgraph import examples
-from jaxgraph.converters.staging import Frontier, import_stage, types_of
+from jaxgraph.compiler import examples
+from jaxgraph.converters.importing.frontier import Frontier, import_stage, types_of
 from tests.fuzz import mutators
 from tests.provenance.networks import compiled, looping, staged
 from tests.rewrites.random_graphs import random_model
@@ -121,16 +121,16 @@ def use(source, rng):
     model = jaxgraph.load(source)
     repr(model)
     model._require_support()
-    feed, _ = examples.complete(model._interface, {})
+    feed, _ = examples.complete(model._compiler.interface, {})
     if rng.random() < 0.15:
         program = model.compile(feed)
         str(program.graph)
         program.source_map()
-        if not any(node.op_type == "Loop" for node in model._source.origins().values()):
+        if not any(node.op_type == "Loop" for node in model._compiler.source.origins().values()):
             program.run(feed)  # a loop is free to run for ever
     else:
-        types = types_of(model._interface.accept(feed))
-        import_stage(Frontier.of(model._source.graph), types, {}, model._dialect)
+        types = types_of(model._compiler.interface.accept(feed))
+        import_stage(Frontier.of(model._compiler.source.graph), types, {}, model._compiler.dialect)
 
 
 QUICK = [hlo, source_map, model_bytes, model_text, model_structure]

@@ -6,7 +6,10 @@ from onnx import helper
 
 from jaxgraph import ir
 from jaxgraph.ops.folding import evaluate
-from jaxgraph.rewrites import cleanup, driver, pipeline
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine import driver
+from jaxgraph.rewrites.engine.rules import RuleContext
+from jaxgraph.rewrites.simplify import cleanup
 from tests.graphs import departures, execute, fired, imported, work
 from tests.support import assert_same, floats, oracle, parse
 
@@ -27,7 +30,7 @@ def test_a_deep_chain_imports_prints_copies_rewrites_and_dies():
     graph = imported(model, {"t0": floats(2)}).copy()
     assert len(str(graph).splitlines()) == DEPTH + 2
     graph.outputs = graph.inputs
-    driver.optimize(graph, [[cleanup.dead_code]])
+    driver.apply(graph, [[cleanup.dead_code]], RuleContext())
     assert len(graph) == 0
     assert list(departures(graph).values()) == ["dead"] * DEPTH
 
@@ -36,7 +39,7 @@ def test_a_deep_chain_folds_into_a_deep_recipe():
     weight = floats(2)
     model = extended(parse("g () => (float[2] y) {}", t0=weight), "Neg", DEPTH + 1)
     graph = imported(model, {})
-    driver.optimize(graph, pipeline.passes("cpu"))
+    pipeline.optimize(graph, RuleContext("cpu"))
     ir.verify(graph)
     assert len(graph) == 1 and "neg of 't0'" in str(graph)
     np.testing.assert_array_equal(evaluate(graph.outputs[0].constant), -weight)
@@ -45,7 +48,7 @@ def test_a_deep_chain_folds_into_a_deep_recipe():
 def test_symbols_stay_linear_when_a_transpose_sinks_through_500_ops():
     model = parse("g (float[2,3,4,5] x) => (y) { [turn] t0 = Transpose<perm = [0, 3, 1, 2]>(x) }")
     graph = imported(extended(model, "Tanh", 500), {"x": floats(2, 3, 4, 5)})
-    driver.optimize(graph, pipeline.passes("cpu"))
+    pipeline.optimize(graph, RuleContext("cpu"))
     assert work(graph) == [*(("tanh", [f"op{i}"]) for i in range(500)), ("transpose", ["turn"])]
     assert fired(graph) == ["sink_transpose"] * 500
     assert max(len(application.ids) for application in graph.ledger.applications) == 2
@@ -68,7 +71,7 @@ def test_a_run_of_one_op_is_merged_in_one_application(op, step):
     )
     feed = {"t0": floats(120, 2, 3)}
     graph = imported(model, feed)
-    driver.optimize(graph, pipeline.passes("cpu"))
+    pipeline.optimize(graph, RuleContext("cpu"))
     assert fired(graph) == [f"merge_{op}s"]
     assert work(graph) == [(op, sorted(f"op{i}" for i in range(100)))]
     assert_same(execute(graph, feed), list(oracle(model, feed).values()))
@@ -83,5 +86,5 @@ def test_a_shared_head_of_a_run_stays_and_gives_its_name():
         }"""
     )
     graph = imported(model, {"x": floats(2, 3, 4)})
-    driver.optimize(graph, pipeline.passes("cpu"))
+    pipeline.optimize(graph, RuleContext("cpu"))
     assert work(graph) == [("transpose", ["head"]), ("transpose", ["head", "middle", "tail"])]

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 import jaxgraph
-from jaxgraph import examples
+from jaxgraph.compiler import examples
 from tests.support import Fixed, floats, ints, one_node, parse
 
 N = 2**44  # float32 elements in 64 TiB
@@ -138,7 +138,7 @@ ROUTES = {
 WITHOUT_DATA = {
     "compile": lambda model, _: model.compile(),
     "diagnose": diagnose,
-    "examples": lambda model, _: examples.complete(model._interface, {}),
+    "examples": lambda model, _: examples.complete(model._compiler.interface, {}),
 }
 # Within the limit, but not within the cap.
 FITTING = {

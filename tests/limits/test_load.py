@@ -131,8 +131,8 @@ def alive():
     "case", [lambda i: feed(i + 1), lambda i: feed(9, kept=i + 1)], ids=["programs", "stages"]
 )
 def test_what_is_evicted_is_freed(case, monkeypatch):
-    monkeypatch.setattr("jaxgraph.model._PROGRAMS_KEPT", 2)
-    monkeypatch.setattr("jaxgraph.stages._STAGES_KEPT", 2)
+    monkeypatch.setattr("jaxgraph.compiler.driver._PROGRAMS_KEPT", 2)
+    monkeypatch.setattr("jaxgraph.compiler.stages._STAGES_KEPT", 2)
     model, counts = jaxgraph.load(STAGED), []
     for i in range(7):
         model.run(case(i))
@@ -142,7 +142,7 @@ def test_what_is_evicted_is_freed(case, monkeypatch):
 
 
 def test_no_trace_outlives_its_program(monkeypatch):
-    monkeypatch.setattr("jaxgraph.model._PROGRAMS_KEPT", 1)
+    monkeypatch.setattr("jaxgraph.compiler.driver._PROGRAMS_KEPT", 1)
     text = "g (float[3,N,5] x) => (y) { a = Softmax(x) b = MatMul(a, w) y = Clip(b, low) }"
     model, counts = jaxgraph.load(parse(text, w=floats(5, 2), low=np.float32(0))), []
     for rows in range(11, 15):
@@ -165,7 +165,7 @@ def test_a_host_node_goes_with_its_model():
     proto, inputs = one_node("StringNormalizer", np.array(["a"], object))
     model = jaxgraph.load(proto)
     model.run(inputs)
-    node = weakref.ref(model._source.graph.nodes[0])
+    node = weakref.ref(model._compiler.source.graph.nodes[0])
     del model
     gc.collect()
     assert node() is None

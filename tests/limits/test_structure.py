@@ -78,7 +78,7 @@ def default_bomb():
     "make", [lambda: chain(60, 2), lambda: chain(60, 2, leaf=""), argument_bomb, default_bomb]
 )
 def test_a_bomb_is_refused_before_any_node_is_made(make, monkeypatch):
-    monkeypatch.delattr("jaxgraph.converters.parse.SourceNode")
+    monkeypatch.delattr("jaxgraph.converters.reading.parse.SourceNode")
     with pytest.raises(
         jaxgraph.Error, match=r"node 'call/.*1,000,000.*Limits\(nodes=.*--max-nodes"
     ):

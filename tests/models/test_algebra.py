@@ -6,7 +6,8 @@ import pytest
 
 import jaxgraph
 from benchmarks import zoo
-from jaxgraph.rewrites import driver, pipeline
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import imported
 from tests.provenance.audit import faults
 
@@ -15,9 +16,9 @@ pytestmark = pytest.mark.models
 TARGETS = ["cpu", pytest.param("h100", marks=pytest.mark.gpu_compiler)]
 
 
-def rewritten(name, passes):
+def rewritten(name, context, disable=()):
     graph = imported(zoo.path(name), zoo.inputs(name, tokens=32))
-    driver.optimize(graph, passes)
+    pipeline.optimize(graph, context, pipeline.Selection(disable=disable))
     return graph
 
 
@@ -27,25 +28,23 @@ def counts(graph):
 
 @pytest.mark.parametrize(("name", "layers"), [("minilm", 6), ("bert", 12), ("bert-dynamo", 12)])
 def test_query_key_and_value_are_one_dot(name, layers):
-    applications = rewritten(name, pipeline.passes("cpu")).ledger.applications
+    applications = rewritten(name, RuleContext("cpu")).ledger.applications
     assert sum(each.rule == "merge_dots" for each in applications) == layers
 
 
 def test_a_tied_embedding_is_stored_once():
-    graph = rewritten("distilgpt2-dynamo", pipeline.passes("cpu"))
+    graph = rewritten("distilgpt2-dynamo", RuleContext("cpu"))
     weights = {node.attrs["value"] for node in graph if node.op == "weight"}
     assert sum(50257 in weight.type.shape for weight in weights) == 1
 
 
 def test_every_product_of_a_quantized_resnet_is_an_integer_one():
-    found = counts(
-        rewritten("resnet50-qdq", pipeline.passes("gpu", disable=["merge_integer_dots"]))
-    )
+    found = counts(rewritten("resnet50-qdq", RuleContext("gpu"), ("merge_integer_dots",)))
     assert (found["integer_matmul"], found["conv"], found["matmul"]) == (54, 0, 0)
 
 
 def test_the_portable_graph_keeps_its_quantization():
-    found = counts(rewritten("resnet50-qdq", pipeline.passes("cpu").portable))
+    found = counts(rewritten("resnet50-qdq", RuleContext(purpose="to_onnx")))
     assert (found["quantize"], found["dequantize"], found["conv"]) == (74, 182, 53)
 
 

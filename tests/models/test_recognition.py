@@ -5,7 +5,8 @@ import collections
 import pytest
 
 from benchmarks import zoo
-from jaxgraph.rewrites import driver, pipeline
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import imported
 
 pytestmark = pytest.mark.models
@@ -29,7 +30,7 @@ SPELLED_OUT = {"softmax", "is_nan", "erf", "tanh", "sqrt", "reduce_mean"}
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (2, 16)])
 def test_whole_ops(name, counts, batch, tokens):
     graph = imported(zoo.path(name), zoo.inputs(name, batch, tokens))
-    driver.optimize(graph, pipeline.passes("cpu"))
+    pipeline.optimize(graph, RuleContext("cpu"))
     found = collections.Counter(node.op for node in graph)
     assert tuple(found[op] for op in WHOLE) == counts
     assert found["gelu"] + found["bias_activation"] == found["attention"]

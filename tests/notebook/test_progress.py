@@ -7,8 +7,8 @@ import pytest
 from nbformat import v4
 
 import jaxgraph
-from jaxgraph import progress
 from jaxgraph.rewrites import Op, rule
+from jaxgraph.util import progress
 from tests.notebook.kernel import execute
 from tests.support import parse
 

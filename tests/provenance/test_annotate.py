@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxgraph
-from jaxgraph.provenance import hlo
+from jaxgraph.provenance.hlo import parser
 from tests.provenance.networks import TARGETS, compiled, demo, looping, residual, transformer
 from tests.support import floats, parse
 
@@ -155,7 +155,7 @@ def test_a_map_that_does_not_belong_warns():
 
 
 def test_unknown_syntax_is_passed_over():
-    (module,) = hlo.read(
+    (module,) = parser.read(
         "HloModule m, novel={a={}}\nNewTable\n1 {x=2}\n\nENTRY main {\n  ??? noise\n"
         "  a = f32[2]{0:T(8,128)} parameter(0), novel=<(>\n"
         '  ROOT b = (f32[2], s8[<=3]) brand-new(f32[2]{0:T(8)} a), metadata={op_name="k\\"s"}\n}\n'
@@ -168,7 +168,7 @@ def test_unknown_syntax_is_passed_over():
 @pytest.mark.parametrize("filler", ["(", '"', "a", " a", "{", 'op_name="\\', "onnx[", "f32[1,"])
 def test_a_hostile_line_of_a_megabyte_is_read(filler):
     line = f'  ROOT a = f32[] add({filler * 10**5}), metadata={{op_name="onnx[n]/{filler * 10**5}'
-    (module,) = hlo.read(f"HloModule m\nENTRY e {{\n{line}\n}}\n")
+    (module,) = parser.read(f"HloModule m\nENTRY e {{\n{line}\n}}\n")
     assert list(module.entry.instructions) == ["a"]
 
 

@@ -100,9 +100,9 @@ def test_on_a_gpu_only_the_streams_count():
 @pytest.mark.gpu_compiler
 def test_the_gpu_is_profiled_without_command_buffers_but_with_the_same_kernels():
     program = compiled(transformer, "h100")
-    unbuffered = program._first.executable.for_profiling()
+    unbuffered = program._compilation.first.executable.for_profiling()
     assert "%command_buffer" not in unbuffered.hlo
-    assert program._source_map((unbuffered,)).kernels() == program.kernels()
+    assert program._compilation.source_map((unbuffered,)).kernels() == program.kernels()
     with pytest.raises(jaxgraph.Error, match="only compiles"):
         program.profile(transformer()[1])
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from jaxgraph.converters import runtime_schemas
-from jaxgraph.converters.registry import CONVERTERS, Converter
+from jaxgraph.converters.importing import schemas
+from jaxgraph.converters.importing.registry import CONVERTERS, Converter
 from jaxgraph.ops.registry import OPS, OpDefinition
 from tests.graphs import declined, departures, work
 from tests.support import agree, floats, ints, ops, parse
@@ -79,7 +79,7 @@ def test_random_ops_are_neither_merged_nor_folded(monkeypatch):
 
     monkeypatch.setitem(OPS, "test_noise", OpDefinition(noise, fold=noise, random=True))
     monkeypatch.setitem(CONVERTERS, ("test", "Noise"), Converter(convert))
-    monkeypatch.setitem(runtime_schemas._INPUTS, "Noise", "f")
+    monkeypatch.setitem(schemas._INPUTS, "Noise", "f")
     text = """g (float[3] x) => (a, b, c, d) {
         a = test.Noise(x) b = test.Noise(x) c = test.Noise(w) d = test.Noise(w) }"""
     program = jaxgraph.load(parse(text, w=floats(3))).compile()

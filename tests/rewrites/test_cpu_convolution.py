@@ -70,7 +70,10 @@ def test_batch_sizes_share_the_transformed_kernel():
     model, _ = conv((1, 32, 14, 14), (32, 32, 3, 3), pads=[1] * 4)
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     loaded = jaxgraph.load(model)
-    one, many = (loaded.compile(dims={"batch": n}, target="cpu")._first.executable for n in (1, 16))
+    one, many = (
+        loaded.compile(dims={"batch": n}, target="cpu")._compilation.first.executable
+        for n in (1, 16)
+    )
     assert one.weights == many.weights
 
 

@@ -47,18 +47,20 @@ def test_a_tied_weight_is_kept_once(nodes, streamed):
     model = parse(text, w=W, zero=ints(0), one=ints(1), half=ints(256))
     program = agree(model, {"ids": ints(0, 7, 255), "x": floats(3, 512)}, target="cpu")
     assert ops(program).count("streamed_matmul") == streamed
-    assert len(program._first.executable.weights) == 1
+    assert len(program._compilation.first.executable.weights) == 1
 
 
 def test_signatures_share_the_weight_and_its_first_layout_is_freed(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(PRODUCT.SerializeToString())
     model = jaxgraph.load(path)
-    first_layout = weakref.ref(model._source.graph.constants["w"].array.base)
+    first_layout = weakref.ref(model._compiler.source.graph.constants["w"].array.base)
     stored = []
     for rows in (2, 200):
         feed = {"x": floats(rows, 512)}
         assert_same(model.run(feed, target="cpu"), oracle(PRODUCT, feed))
-        stored += model.compile(feed, target="cpu")._first.executable._device_weights.values()
+        stored += model.compile(
+            feed, target="cpu"
+        )._compilation.first.executable._device_weights.values()
     assert stored[0] is stored[1] and first_layout() is None
 
 

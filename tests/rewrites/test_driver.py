@@ -10,7 +10,9 @@ import pytest
 
 import jaxgraph
 from jaxgraph import ir
-from jaxgraph.rewrites import Const, Declined, Op, driver, pipeline, rule
+from jaxgraph.rewrites import Const, Declined, Op, pipeline, rule
+from jaxgraph.rewrites.engine import driver
+from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import declined, execute, fired, imported, work
 from tests.support import agree, assert_same, floats, ops, oracle, parse
 
@@ -38,7 +40,7 @@ DIVISION = parse(
 
 def optimized(stop_after=None):
     graph = imported(NETWORK, FEED)
-    driver.optimize(graph, pipeline.passes("cpu"), stop_after)
+    pipeline.optimize(graph, RuleContext("cpu"), stop_after=stop_after)
     ir.verify(graph)
     return graph
 
@@ -60,7 +62,7 @@ def test_the_graph_runs_after_each_numbered_application():
 
 def test_a_stop_that_has_passed_still_stops():
     graph = optimized(stop_after=3)
-    driver.optimize(graph, pipeline.passes("cpu"), stop_after=2)
+    pipeline.optimize(graph, RuleContext("cpu"), stop_after=2)
     assert len(graph.ledger.applications) == 3
 
 
@@ -101,7 +103,7 @@ def test_a_rule_that_declines_leaves_only_its_reason():
 
     graph = imported(DIVISION, {"x": floats(3)})
     before = str(graph)
-    driver.optimize(graph, [[hesitant]])
+    driver.apply(graph, [[hesitant]], RuleContext())
     assert (str(graph), fired(graph), declined(graph)) == (before, [], {"hesitant": "not today"})
 
 
@@ -138,7 +140,7 @@ def test_a_pattern_deeper_than_an_edits_neighbours_is_found():
 
     text = "g (float[3] x) => (y, z) { r = Relu(x) a = Neg(r) b = Neg(a) y = Exp(b) z = Sin(r) }"
     graph = imported(parse(text), {"x": floats(3)})
-    driver.optimize(graph, [[outer, once_alone, release]])
+    driver.apply(graph, [[outer, once_alone, release]], RuleContext())
     assert fired(graph) == ["release", "once_alone", "outer"]
 
 
@@ -176,5 +178,25 @@ def test_wrong_options_are_refused():
 def test_only_the_cpu_gets_dots_for_convolutions():
     for platform, expected in (("cpu", True), ("cuda", False)):
         graph = imported(NETWORK, FEED)
-        driver.optimize(graph, pipeline.passes(platform))
+        pipeline.optimize(graph, RuleContext(platform))
         assert ("pointwise_conv_as_dot" in fired(graph)) == expected
+
+
+def test_a_rule_gets_the_context_unless_it_means_something_else_by_that_name():
+    seen = {}
+
+    @rule(Op("relu"))
+    def asking(b, context):
+        seen["asked"] = context.platform, context.precision, context.purpose
+
+    @rule(Op("relu", "context"))
+    def binding(b, context):
+        seen["bound"] = context.shape
+
+    @rule(Op("relu"))
+    def defaulting(b, context="its own"):
+        seen["default"] = context
+
+    model = jaxgraph.load(parse("g (float[3] x) => (y) { y = Relu(x) }"))
+    model.compile(rules=[asking, binding, defaulting], precision="highest", target="cpu")
+    assert seen == {"asked": ("cpu", "highest", "run"), "bound": (3,), "default": "its own"}

@@ -1,7 +1,5 @@
 """When cuDNN's attention is chosen, and what it is given. A stand-in takes the kernel's place."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,9 @@ from jaxgraph import ir
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites import driver, gpu_attention
+from jaxgraph.rewrites.engine import driver
+from jaxgraph.rewrites.engine.rules import RuleContext
+from jaxgraph.rewrites.targets import gpu
 from tests.graphs import execute, fired, work
 from tests.support import assert_same, floats
 
@@ -20,12 +20,8 @@ FIRST_EMPTY = np.array([[0] * 6, [1] * 4 + [0] * 2], bool).reshape(2, 1, 1, 6)
 FIRST_ROWS_EMPTY = np.tril(np.ones((4, 6), bool), -2)
 
 
-@dataclasses.dataclass(frozen=True)
-class Gpu:
-    obstacle: str | None = None
-
-    def why_no_fused_attention(self):
-        return self.obstacle
+def why_no_fused_attention(self):
+    return self.obstacle
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +50,7 @@ def attention(bias=None, dtype=np.float16, size=8, keys=6, value_size=None, visi
 
 def rewrite(graph, feed, rule, tolerance):
     expected = execute(graph, feed)
-    driver.optimize(graph, [[rule]])
+    driver.apply(graph, [[rule]], RuleContext("gpu", why_no_cudnn=lambda: None))
     ir.verify(graph)
     assert_same(execute(graph, feed), expected, tolerance)
     return fired(graph)
@@ -80,7 +76,7 @@ def masks(keep, dropped):
 )
 def test_masks_keep_their_meaning_in_half_precision(bias, zero_masked_rows, dtype, tolerance):
     case = attention(bias, dtype, zero_masked_rows=zero_masked_rows)
-    assert rewrite(*case, gpu_attention.rule_for(Gpu()), tolerance) == ["attention_to_cudnn"]
+    assert rewrite(*case, gpu.attention_to_cudnn, tolerance) == ["attention_to_cudnn"]
 
 
 def test_layers_share_the_work_on_their_mask_and_not_their_names():
@@ -91,7 +87,7 @@ def test_layers_share_the_work_on_their_mask_and_not_their_names():
     for layer in "ab":
         x = Builder(graph, [layer]).attention(x, x, x, bias, scale=0.3)
     graph.outputs = [x]
-    rewrite(graph, feed, gpu_attention.rule_for(Gpu()), 2**-8)
+    rewrite(graph, feed, gpu.attention_to_cudnn, 2**-8)
     found = work(graph)
     assert [names for op, names in found if op == "reduce_max"] == [["mask"]]
     assert [names for op, names in found if op == "cudnn_attention"] == [["a"], ["b"]]
@@ -99,7 +95,7 @@ def test_layers_share_the_work_on_their_mask_and_not_their_names():
 
 def test_a_mask_that_overwrites_scores_is_added():
     case = attention(masks(FIRST_ROWS_EMPTY, LOWEST), visible=FIRST_ROWS_EMPTY)
-    assert rewrite(*case, gpu_attention.rule_for(Gpu()), 2**-9) == ["attention_to_cudnn"]
+    assert rewrite(*case, gpu.attention_to_cudnn, 2**-9) == ["attention_to_cudnn"]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +115,7 @@ def test_a_mask_that_overwrites_scores_is_added():
 )
 def test_declines(changes, reason):
     graph, _ = attention(**changes)
-    driver.optimize(graph, [[gpu_attention.rule_for(Gpu("no cuDNN"))]])
+    driver.apply(graph, [[gpu.attention_to_cudnn]], RuleContext(why_no_cudnn=lambda: "no cuDNN"))
     (decline,) = graph.ledger.declines
     assert reason in decline.reason
     assert not fired(graph)

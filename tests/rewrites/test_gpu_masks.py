@@ -7,11 +7,14 @@ from jaxgraph import ir
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites import cleanup, driver, gpu_masks
+from jaxgraph.rewrites.engine import driver
+from jaxgraph.rewrites.engine.rules import RuleContext
+from jaxgraph.rewrites.simplify import cleanup
+from jaxgraph.rewrites.targets import gpu
 from tests.graphs import declined, execute, fired
 from tests.support import assert_same, floats
 
-RULES = (cleanup.common_subexpression, gpu_masks.one_row_mask, gpu_masks.zero_attention_operands)
+RULES = (cleanup.common_subexpression, gpu.one_row_mask, gpu.zero_attention_operands)
 
 
 def rewritten(repeat, is_shared=False, selects=False):
@@ -28,7 +31,7 @@ def rewritten(repeat, is_shared=False, selects=False):
     y = b.attention(q, k, v, b.where(empty, 0, bias), keep if selects else None, scale=0.5)
     graph.outputs = [b.where(empty, 0, y), *[y] * is_shared]
     expected = execute(graph, feed)
-    driver.optimize(graph, [RULES])
+    driver.apply(graph, [RULES], RuleContext())
     ir.verify(graph)
     assert_same(execute(graph, feed), expected, 1e-6)
     return graph

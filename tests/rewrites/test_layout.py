@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from jaxgraph.rewrites import driver, pipeline
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import declined, execute, fired, imported, work
 from tests.support import Fixed, agree, assert_same, floats, ints, one_node, ops, oracle, parse
 
@@ -159,7 +160,7 @@ def test_a_gpu_gets_its_kernels_with_the_outputs_first(window):
     network, feed = one_node("Conv", x, Fixed(kernel), Fixed(floats(6)), group=2)
     for platform, shape in ("gpu", (6, *window, 2)), ("cpu", (*window, 2, 6)):
         graph = imported(network, feed)
-        driver.optimize(graph, pipeline.passes(platform))
+        pipeline.optimize(graph, RuleContext(platform))
         (conv,) = (node for node in graph if node.op == "conv")
         assert conv.inputs[1].constant.type.shape == shape
         assert_same(execute(graph, feed), list(oracle(network, feed).values()))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxgraph import ir
-from jaxgraph.rewrites import driver, pipeline
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import declined, execute, imported
 from tests.support import assert_same, floats, ints, oracle, parse
 
@@ -51,7 +52,7 @@ def model(shape, count):
 
 def optimized(model):
     graph = imported(model, FEED)
-    driver.optimize(graph, pipeline.passes("cpu"))
+    pipeline.optimize(graph, RuleContext("cpu"))
     return graph
 
 

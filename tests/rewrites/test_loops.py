@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from jaxgraph import ir
-from jaxgraph.rewrites import driver, pipeline
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import departures, fired, imported, work
 from tests.rewrites import cases
 from tests.support import floats, parse
@@ -26,7 +27,7 @@ def run(nodes, count=2):
 def rewritten(nodes, outputs="y"):
     model = parse(f"g (float[3,3] x, float[3,3] z) => ({outputs}) {{ {nodes} }}", **CONSTANTS)
     graph = imported(model, INPUTS)
-    driver.optimize(graph, pipeline.passes("cpu"))
+    pipeline.optimize(graph, RuleContext("cpu"))
     ir.verify(graph)
     return graph
 

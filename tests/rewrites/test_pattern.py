@@ -7,7 +7,7 @@ import jaxgraph
 from jaxgraph import ir
 from jaxgraph.ir.constants import Initializer
 from jaxgraph.rewrites import AnyOf, Builder, Const, Op, Scalar, rule
-from jaxgraph.rewrites.pattern import Match
+from jaxgraph.rewrites.engine.pattern import Match
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 
 import jaxgraph
 from jaxgraph import ir
-from jaxgraph.rewrites import driver, pipeline, precision
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import declined, execute, imported
 from tests.provenance.networks import looping, residual, transformer
 from tests.support import Fixed, agree, assert_same, floats, one_node, oracle, parse
@@ -23,8 +24,7 @@ def operand_types(graph, ops=HEAVY):
 def as_for_a_gpu(model, feed, name="float16", keep=(), optimize=True):
     """The graph that a GPU gets, checked on the CPU."""
     graph = imported(model, feed)
-    policy = precision.Policy(precision.HALF_TYPES[name], half_results=True, keep=keep)
-    driver.optimize(graph, pipeline.passes("gpu", optimize, half=policy))
+    pipeline.optimize(graph, RuleContext("gpu", name, keep), pipeline.Selection(optimize))
     ir.verify(graph)
     assert_same(execute(graph, feed), list(oracle(model, feed).values()), TOLERANCE[name])
     return graph

@@ -12,11 +12,14 @@ from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 from jaxgraph import ir
-from jaxgraph.converters.files import read_model
-from jaxgraph.converters.staging import Frontier, import_stage, types_of
-from jaxgraph.converters.support import Dialect
-from jaxgraph.rewrites import driver, pipeline
-from tests.graphs import execute, fired
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.importing.frontier import Frontier, import_stage, types_of
+from jaxgraph.converters.reading.files import read_model
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine import driver
+from jaxgraph.rewrites.engine.rules import RuleContext
+from jaxgraph.rewrites.targets import gpu, precision
+from tests.graphs import execute, fired, rules_of
 from tests.rewrites.random_graphs import FEED, random_model
 from tests.support import oracle
 
@@ -24,7 +27,8 @@ EXAMPLES = int(os.environ.get("JAXGRAPH_EXAMPLES", 0))
 
 # A seed for the model, because Hypothesis's own draws favour each choice's first option.
 # Half precision changes results on purpose, and cuDNN's attention cannot run here.
-RULES = [rule for rule in pipeline.BUILT_IN if {"policy", "gpu"}.isdisjoint(rule.parameters)]
+LEFT_OUT = (*precision.RULES, gpu.attention_to_cudnn)
+RULES = [rule for rule in pipeline.BUILT_IN if rule not in LEFT_OUT]
 
 models = st.integers(0, 2**32).map(random.Random).map(random_model)
 all_but_some = st.builds(
@@ -33,7 +37,7 @@ all_but_some = st.builds(
     st.integers(0, len(RULES)) | st.integers(0, 5),
 )
 schedules = st.lists(all_but_some, min_size=1, max_size=3) | st.sampled_from(
-    [list(pipeline.passes(platform)) for platform in ("cpu", "gpu")]
+    [list(pipeline.ALL_RULES.passes(RuleContext(platform))) for platform in ("cpu", "gpu")]
 )
 
 
@@ -41,7 +45,7 @@ def rewritten(model, ids, schedule):
     stage = import_stage(Frontier.of(read_model(model).graph), types_of(FEED), {}, Dialect({}))
     assert sorted(stage.graph.ledger.origins) == sorted(ids)
     for rules in schedule:
-        driver.optimize(stage.graph, [rules])  # raises unless it converges
+        driver.apply(stage.graph, [rules], RuleContext())  # raises unless it converges
         ir.verify(stage.graph)  # which also looks for each of the origins
     return stage
 
@@ -69,7 +73,9 @@ def test_rules_keep_the_results(generated, schedule):
 def test_the_random_models_give_every_algebraic_rule_work():
     seen = set()
     for seed in range(200):
-        stage = rewritten(*random_model(random.Random(seed)), pipeline.passes("cpu"))
+        stage = rewritten(
+            *random_model(random.Random(seed)), pipeline.ALL_RULES.passes(RuleContext())
+        )
         seen.update(fired(stage.graph))
-    wanted = {rule.name for rule in (*pipeline._ALGEBRA, *pipeline.INTEGER_KERNELS)}
+    wanted = {rule.name for rule in (*pipeline._ALGEBRA, *rules_of("integer kernels"))}
     assert wanted - seen == set()

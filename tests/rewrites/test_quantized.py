@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from jaxgraph.rewrites import driver, pipeline, quantized
+from jaxgraph.rewrites import pipeline
+from jaxgraph.rewrites.engine.rules import RuleContext
+from jaxgraph.rewrites.simplify import quantized
 from tests.graphs import declined, fired, imported, work
 from tests.rewrites import cases
 from tests.support import floats, ints, ops, parse
@@ -108,10 +110,10 @@ def test_integer_dots_that_do_not_merge(other):
 def test_the_portable_graph_keeps_a_weight_quantized():
     text = "g (float[3,4] real) => (y) { w = DequantizeLinear(matrix, scale) y = MatMul(real, w) }"
     model = parse(text, matrix=CONSTANTS["matrix"], scale=CONSTANTS["scale"])
-    graph, passes = imported(model, {"real": INPUTS["real"]}), pipeline.passes("cpu")
-    driver.optimize(graph, passes.portable)
+    graph = imported(model, {"real": INPUTS["real"]})
+    pipeline.optimize(graph, RuleContext(purpose="to_onnx"))
     assert [op for op, _ in work(graph)] == ["dequantize", "matmul"]
-    driver.optimize(graph, passes.for_target)
+    pipeline.optimize(graph, RuleContext())
     assert [op for op, _ in work(graph)] == ["matmul"]
 
 

@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 import jaxgraph
+from jaxgraph.runtime import targets
 from tests.provenance.networks import compiled, residual
 from tests.support import ops
 
@@ -69,3 +71,9 @@ def test_highest_precision_reaches_the_gpus_kernels():
     model = jaxgraph.load(residual()[0])
     assert "{highest" not in model.compile(target="h100").hlo()
     assert "{highest" in model.compile(target="h100", precision="highest").hlo()
+
+
+@pytest.mark.parametrize("spelling", ["gpu", "cuda", "rocm"])
+def test_a_gpu_is_one_however_jax_spells_its_platform(spelling, monkeypatch):
+    monkeypatch.setattr(targets, "_default_device", lambda: SimpleNamespace(platform=spelling))
+    assert targets.resolve("gpu").platform == targets.resolve(None).name == "gpu"

@@ -18,5 +18,5 @@ def collectives(program):
 
 def shares(program):
     """By each weight's first initializer, into how many parts the devices have divided it."""
-    weights = program._first.executable._device_weights
+    weights = program._compilation.first.executable._device_weights
     return {name: x.size // x.addressable_shards[0].data.size for name, x in weights.items()}

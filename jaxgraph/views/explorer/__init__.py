@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from jaxgraph import atomic
+from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.util import atomic
 from jaxgraph.views.explorer import page
 from jaxgraph.views.explorer.document import document
 
 if TYPE_CHECKING:
-    from jaxgraph.program import Program
     from jaxgraph.provenance.profile import Profile
 
 
@@ -30,8 +30,10 @@ class Report:
         return page.framed(self._html)
 
 
-def report(program: Program, path: atomic.PathLike | None, profile: Profile | None) -> Report:
-    content = document(program, profile)
+def report(
+    compilation: Compilation, path: atomic.PathLike | None, profile: Profile | None
+) -> Report:
+    content = document(compilation, profile)
     html = page.render(content)
     if path is not None:
         atomic.write_text(path, html)

@@ -5,46 +5,44 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jaxgraph.display import counted
+from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
-from jaxgraph.provenance import hlo
+from jaxgraph.provenance.alignment.attribution import Link
 from jaxgraph.provenance.annotation import Annotator
-from jaxgraph.provenance.attribution import Link
-from jaxgraph.provenance.dataflow import Dataflow, Op, flatten, unique
+from jaxgraph.provenance.hlo import parser
+from jaxgraph.provenance.hlo.dataflow import Dataflow, Op, flatten, unique
 from jaxgraph.provenance.profile import Profile
 from jaxgraph.provenance.source_map import FATES, Kernel, SourceMap
-from jaxgraph.rewrites.catalogue import catalogue
+from jaxgraph.rewrites.pipeline import catalogue
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.util.display import counted
 from jaxgraph.views.explorer import listings
 from jaxgraph.views.explorer.listings import NO_LINK, Line
-
-if TYPE_CHECKING:
-    from jaxgraph.program import Program
 
 _TITLES = {"onnx": "ONNX", "ir": "Optimized IR", "stablehlo": "StableHLO", "hlo": "XLA HLO"}
 
 
-def document(program: Program, profile: Profile | None) -> dict[str, Any]:
-    executables, source_map = _subject(program, profile)
+def document(compilation: Compilation, profile: Profile | None) -> dict[str, Any]:
+    executables, source_map = _subject(compilation, profile)
     panes, reads = _compiled_lines(executables, source_map)
-    panes["onnx"] = list(listings.onnx_lines(program._source, source_map))
+    panes["onnx"] = list(listings.onnx_lines(compilation.source, source_map))
 
     # The profiler may also report work that is no instruction of the HLO.
     timed = {kernel.name: kernel for kernel in profile.kernels} if profile else {}
     kernels: dict[str, Kernel] = {**source_map._kernels, **timed}
     numbers = _Numbers(source_map._nodes, kernels)
     rules = {rule for node in source_map.nodes() for rule in node.rules}
-    path = program._source.path
+    path = compilation.source.path
     return {
         "title": printable(path.name) if path else "ONNX model",
         "summary": f"{counted(len(source_map._nodes), 'node')} in "
         f"{counted(len(source_map._kernels), f'{source_map.target} kernel')}",
-        "signature": ", ".join(f"{printable(k)}: {type}" for k, type in program._types.items()),
+        "signature": ", ".join(f"{printable(k)}: {type}" for k, type in compilation.types.items()),
         "jax": source_map.jax_version,
-        "notes": list(_notes(program)),
+        "notes": list(_notes(compilation)),
         "profile": profile and {"runs": profile.runs, "wallSeconds": profile.wall_seconds},
         "fates": FATES,
         "rules": [[rule.name, rule.summary] for rule in catalogue() if rule.name in rules],
@@ -55,15 +53,17 @@ def document(program: Program, profile: Profile | None) -> dict[str, Any]:
     }
 
 
-def _subject(program: Program, profile: Profile | None) -> tuple[tuple[Executable, ...], SourceMap]:
-    executables = tuple(stage.executable for stage in program._compiled_stages())
+def _subject(
+    compilation: Compilation, profile: Profile | None
+) -> tuple[tuple[Executable, ...], SourceMap]:
+    executables = tuple(stage.executable for stage in compilation.compiled_stages())
     if profile is None:
-        return executables, program._source_map(executables)
+        return executables, compilation.source_map(executables)
     if not isinstance(profile, Profile):
         raise Error(f"profile takes the result of program.profile(inputs), not {profile!r:.80}")
-    if profile._map.target == program._options.target.name:
+    if profile._map.target == compilation.options.target.name:
         executables = tuple(executable.for_profiling() for executable in executables)
-        if profile._map == program._source_map(executables):
+        if profile._map == compilation.source_map(executables):
             return executables, profile._map
     raise Error(
         "the profile is of another program, or of other stages than this one ran last: "
@@ -83,7 +83,7 @@ def _compiled_lines(
         # A stage at a time, since the modules of two can have the same name.
         links = Annotator(dataclasses.replace(source_map, _stages=(stage,))).links
         stablehlo = executable.lower().as_text(debug_info=True)
-        (module,) = hlo.read(executable.hlo)
+        (module,) = parser.read(executable.hlo)
         flow = flatten(module)
         names = {i: kernel.name for i, kernel in zip(flow.kernels, stage.kernels, strict=True)}
         panes["ir"] += listings.ir_lines(executable.graph)
@@ -93,7 +93,7 @@ def _compiled_lines(
     return panes, reads
 
 
-def _reads(flow: Dataflow, names: Mapping[hlo.Instruction, str]) -> dict[str, tuple[str, ...]]:
+def _reads(flow: Dataflow, names: Mapping[parser.Instruction, str]) -> dict[str, tuple[str, ...]]:
     makers: dict[Op, tuple[str, ...]] = {}  # seen through the views between kernels
     reads: dict[str, list[str]] = defaultdict(list)
     for op in flow.ops:
@@ -169,12 +169,12 @@ def _pane(name: str, lines: Sequence[Line], numbers: _Numbers) -> dict[str, Any]
     }
 
 
-def _notes(program: Program) -> Iterator[str]:
-    if not program._options.symbols:
+def _notes(compilation: Compilation) -> Iterator[str]:
+    if not compilation.options.symbols:
         yield "Compiled with symbols=False, so StableHLO and HLO have no links to the nodes."
-    if not program._options.target.can_run:
+    if not compilation.options.target.can_run:
         yield "Compiled without autotuning, so a real card may pick other kernels."
-    if mesh := program._options.partitioning:
+    if mesh := compilation.options.partitioning:
         yield f"Compiled for a mesh ({mesh}). XLA's shapes and times are those of one device."
-    if not program._first.is_whole_model:
+    if not compilation.first.is_last:
         yield "This program is compiled in stages. These are the ones that its runs have reached."

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jaxgraph.converters.source import SourceModel
+from jaxgraph.converters.reading.source import SourceModel
 from jaxgraph.ir import printer
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.scopes import heaviest_first
-from jaxgraph.provenance import hlo
-from jaxgraph.provenance.attribution import Link
-from jaxgraph.provenance.dataflow import unique
+from jaxgraph.provenance.alignment.attribution import Link
+from jaxgraph.provenance.hlo import parser
+from jaxgraph.provenance.hlo.dataflow import unique
 from jaxgraph.provenance.source_map import SourceMap
 from jaxgraph.views import onnx_listing
 from jaxgraph.views.explorer import redaction
@@ -71,7 +71,10 @@ def stablehlo_lines(text: str, links: Mapping[int, Link]) -> Iterator[Line]:
 
 
 def hlo_lines(
-    text: str, links: Mapping[int, Link], module: hlo.Module, kernels: Mapping[hlo.Instruction, str]
+    text: str,
+    links: Mapping[int, Link],
+    module: parser.Module,
+    kernels: Mapping[parser.Instruction, str],
 ) -> Iterator[Line]:
     instructions = {
         instruction.line: instruction

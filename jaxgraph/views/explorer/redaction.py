@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxgraph.ir.constants import Constant, Literal
 from jaxgraph.ir.types import TensorType
-from jaxgraph.provenance.hlo import Instruction
+from jaxgraph.provenance.hlo.parser import Instruction
 
 _MOST_INTEGERS = 16
 # A longer string is a payload, such as a compiled kernel with its source locations.

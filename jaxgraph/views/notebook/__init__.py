@@ -1,10 +1,18 @@
 """What a notebook shows for each of our objects."""
 
+from typing import Any
+
+from jaxgraph.views.drawing import draw
 from jaxgraph.views.notebook.cards import card_of, table_of
 from jaxgraph.views.notebook.rendering import render
+from jaxgraph.views.plotting import plot
 
-__all__ = ["table_of", "to_html"]
+__all__ = ["draw", "plot", "to_html", "to_pandas"]
 
 
 def to_html(subject: object) -> str:
     return render(card_of(subject))
+
+
+def to_pandas(subject: object) -> Any:
+    return table_of(subject).to_pandas()

@@ -9,17 +9,17 @@ from collections.abc import Iterable
 
 from rich.filesize import decimal
 
-from jaxgraph.converters.source import walk
-from jaxgraph.debug.diagnosis import Diagnosis, weight_bytes
-from jaxgraph.debug.findings import Verification
-from jaxgraph.debug.records import Dump
-from jaxgraph.display import counted, tally
+from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.compiler.driver import Compiler
+from jaxgraph.converters.reading.source import walk
+from jaxgraph.debug.diagnose import Diagnosis, weight_bytes
+from jaxgraph.debug.dump.records import Dump
+from jaxgraph.debug.verify.findings import Verification
 from jaxgraph.ir.graph import Graph
-from jaxgraph.model import Model
-from jaxgraph.program import Program
 from jaxgraph.provenance.comparison import Diff
 from jaxgraph.provenance.profile import Profile, Shares, TimedKernels
 from jaxgraph.provenance.source_map import Explanation, Explanations, Kernels, SourceMap
+from jaxgraph.util.display import counted, tally
 from jaxgraph.views import debugging, tables
 from jaxgraph.views.notebook.rendering import Card
 from jaxgraph.views.tabular import Table
@@ -48,12 +48,12 @@ def card_of(subject: object) -> Card:
 
 
 @card_of.register
-def _model(model: Model) -> Card:
-    source, graph = model._source, model._source.graph
+def _model(compiler: Compiler) -> Card:
+    source, graph = compiler.source, compiler.source.graph
     nodes = list(walk(graph.nodes))
     opsets = {f"{node.domain or 'ai.onnx'} {node.opset}": None for node in nodes}
     facts = {
-        "inputs": _typed(model._interface.required.items()),
+        "inputs": _typed(compiler.interface.required.items()),
         "outputs": _typed(zip(graph.outputs, graph.output_types, strict=True)),
         "graph": tally("node", [node.op_type for node in nodes], 12),
         "weights": decimal(weight_bytes(graph)),
@@ -63,20 +63,20 @@ def _model(model: Model) -> Card:
 
 
 @card_of.register
-def _program(program: Program) -> Card:
-    options, stages = program._options, program._compiled_stages()
+def _program(compilation: Compilation) -> Card:
+    options, stages = compilation.options, compilation.compiled_stages()
     nodes = [node for stage in stages for node in stage.imported.graph.walk()]
-    seconds = sum((Counter(stage._seconds) for stage in stages), Counter[str]())
+    seconds = sum((Counter(stage.seconds) for stage in stages), Counter[str]())
     rules = [each.rule for stage in stages for each in stage.imported.graph.ledger.applications]
     on_host = [node.source.id for stage in stages for node in stage.imported.host_nodes]
     facts = {
-        "inputs": _typed(program._types.items()),
-        "outputs": _outputs(program),
+        "inputs": _typed(compilation.types.items()),
+        "outputs": _outputs(compilation),
         "mesh": str(options.partitioning or ""),
         "precision": options.precision or "",
         "IR": tally("op", [node.op for node in nodes if not node.is_constant], 12),
         "rules": tally("application", rules, 5),
-        "stages": "" if program._first.is_whole_model else f"{len(stages)} compiled so far",
+        "stages": "" if compilation.first.is_last else f"{len(stages)} compiled so far",
         "on the host": on_host,
         "compile time": ", ".join(f"{phase} {time:.2f} s" for phase, time in seconds.items()),
     }
@@ -84,12 +84,12 @@ def _program(program: Program) -> Card:
     return Card("Program", f"for {options.target.name}{limit}", facts=facts)
 
 
-def _outputs(program: Program) -> list[str]:
+def _outputs(compilation: Compilation) -> list[str]:
     """With their types, as far as the first stage decides them."""
-    imported = program._first.imported
+    imported = compilation.first.imported
     values = imported.graph.outputs
     types = {name: values[i].type for name, i in imported.results.items() if isinstance(i, int)}
-    names = program._source.graph.outputs
+    names = compilation.source.graph.outputs
     return [f"{name}: {types[name]}" if name in types else name for name in names]
 
 
@@ -131,8 +131,8 @@ def _summarized(subject: Profile | Diff) -> Card:
 
 @card_of.register
 def _dump(dump: Dump) -> Card:
-    has_birth = dump.first_nan is not None or dump.first_inf is not None
-    return Card("Dump", dump.summary, has_birth, notes=dump.notes, table=table_of(dump))
+    has_nonfinite = dump.first_nan is not None or dump.first_inf is not None
+    return Card("Dump", dump.summary, has_nonfinite, notes=dump.notes, table=table_of(dump))
 
 
 @card_of.register

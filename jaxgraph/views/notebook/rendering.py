@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
-from jaxgraph.display import shortened
 from jaxgraph.ir.printer import printable
+from jaxgraph.util.display import shortened
 from jaxgraph.views.tabular import Table
 
 _LIMITS = {"rows": 30, "entries": 8, "lines": 60, "listings": 6, "notes": 8}

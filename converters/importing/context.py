@@ -1,0 +1,152 @@
+"""What a converter builds with, and the ways in which it can hand a node back."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxgraph.converters.reading.source import SourceNode
+from jaxgraph.errors import Error
+from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.graph import Graph, Node, Value
+from jaxgraph.ir.types import TensorType
+from jaxgraph.limits import exceeded, require_bytes
+from jaxgraph.ops.builder import Builder
+
+if TYPE_CHECKING:
+    from jaxgraph.converters.importing.importer import Importer
+
+Question = tuple[str, int]  # a node's id, and which of its converter's requests for a value
+
+
+class OnHost:
+    """Stands for a value that XLA cannot hold: strings, or a map."""
+
+
+ON_HOST = OnHost()
+
+# What an ONNX name means during import. A list is a sequence, and None an empty optional.
+Item = Value | list[Any] | OnHost | None
+
+
+class NeedsValue(Exception):
+    """The node's shapes depend on data, so it waits for the next stage."""
+
+    def __init__(self, value: Value, question: Question) -> None:
+        self.value, self.question = value, question
+
+
+class NeedsHost(Exception):
+    """XLA cannot express the node. The argument says why."""
+
+
+@dataclass(frozen=True)
+class Inline:
+    """A converter's result that puts other ONNX nodes in the node's place."""
+
+    nodes: Sequence[SourceNode]
+    constants: Mapping[str, Constant | np.ndarray] = field(default_factory=dict)
+
+
+class Context(Builder):
+    """Builds the IR of one ONNX node, all of it carrying that node's symbols."""
+
+    def __init__(self, importer: Importer, source: SourceNode) -> None:
+        super().__init__(importer.graph, source.ids)
+        self.importer, self.source, self.opset = importer, source, source.opset
+        self.limits = importer.dialect.limits
+        self.copies = importer.copies  # how often what it builds is unrolled
+        self._questions = 0
+
+    def node(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        attrs: Mapping[str, Any],
+        types: Iterable[TensorType],
+        *,
+        bodies: Sequence[Graph] = (),
+        like: Node | None = None,
+    ) -> Node:
+        node = super().node(op, inputs, attrs, types, bodies=bodies, like=like)
+        if self.source.lineage:
+            node.symbols.merge(self.source.symbols, riding=True)
+        if self.importer.byte_limit.admit(node, self.source):
+            self.importer.known.learn(node)
+        return node
+
+    def wants(self, output: int) -> bool:
+        """Whether the node asks for this optional output."""
+        return output < len(self.source.outputs) and bool(self.source.outputs[output])
+
+    def known(self, value: Value) -> np.ndarray | None:
+        """The value's content, if shapes and constants alone decide it."""
+        return self.importer.known.content(value)
+
+    def static(self, value: Any) -> np.ndarray:
+        """The content of a value, or of an attribute. If it depends on data, a stage ends here.
+
+        The converter is then run again in the next stage, and this call answers.
+        """
+        if not isinstance(value, Value):
+            return np.asarray(value)
+        if not value.type.size:
+            return np.empty(value.shape, value.dtype)
+        question = self.source.id, self._questions
+        self._questions += 1
+        content = self.importer.answers.get(question)
+        if content is None and (content := self.known(value)) is None:
+            raise NeedsValue(value, question)
+        return content
+
+    def ints(self, value: Value | Sequence[int]) -> list[int]:
+        return [int(item) for item in self.static(value).reshape(-1)]
+
+    def scalar(self, value: Value | float) -> Any:
+        content = self.static(value)
+        self.require(content.size == 1, f"expected one element, not the shape {content.shape}")
+        return content.item()
+
+    def axis(self, axis: int, rank: int) -> int:
+        self.require(-rank <= axis < rank, f"the axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Value | Sequence[int], rank: int) -> list[int]:
+        result = [self.axis(axis, rank) for axis in self.ints(axes)]
+        self.require(len(set(result)) == len(result), f"the axes {result} repeat")
+        return result
+
+    def require(self, condition: bool, complaint: str) -> None:
+        if not condition:
+            raise Error(complaint)
+
+    def require_room(self, subject: str, shape: Iterable[int], dtype: Any) -> None:
+        """For what is no node's result, or is allocated before there is a node."""
+        require_bytes(self.limits, subject, TensorType(dtype, shape))
+
+    def require_nodes(self, count: int) -> None:
+        """Before it unrolls something that a shape or an attribute counts."""
+        if (total := self.copies * count) > self.limits.nodes:
+            raise exceeded(self.limits, "nodes", f"it unrolls to {total:,} nodes")
+
+    def reshaped(self, x: Value, shape: Iterable[int]) -> Value:
+        """`reshape`, unless the shape is already right."""
+        shape = tuple(shape)
+        return x if x.shape == shape else self.reshape(x, shape=shape)
+
+    def as_type(self, x: Value, dtype: Any) -> Value:
+        """`cast`, unless the type is already right."""
+        return x if x.dtype == dtype else self.cast(x, to=np.dtype(dtype))
+
+    def full(self, shape: Iterable[int], fill: Any, dtype: Any) -> Value:
+        return self.broadcast(self.literal(fill, dtype), shape=tuple(shape))
+
+    def randomness(self, seed: float | None) -> dict[str, Any]:
+        """The attributes of a random op. They tie its draws to the node, not to a schedule."""
+        identity = ascii(self.source.id).encode() if seed is None else struct.pack("d", seed)
+        return {"stream": zlib.crc32(identity), "seeded": seed is not None}

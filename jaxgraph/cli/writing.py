@@ -1,0 +1,57 @@
+"""The commands that write a file: the optimized model, and the explorer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jaxgraph.cli import outputs
+from jaxgraph.cli.console import show
+from jaxgraph.cli.running import ModelFile
+from jaxgraph.cli.settings import Settings, with_settings
+from jaxgraph.util import atomic
+
+
+@with_settings
+def optimize(
+    model: ModelFile,
+    settings: Settings,
+    output: Annotated[
+        Path, Option("--output", "-o", help="The file to write. It may be the model itself.")
+    ],
+) -> None:
+    """Write the optimized graph as ONNX, for fixed shapes and with the original names."""
+    from jaxgraph.interop.onnx_export import export
+
+    outputs.spare([output], outputs.input_files(settings))
+    atomic.require_writable(output)
+    compiler = settings.load(model)
+    types = compiler.signature(settings.feed(compiler))
+    compiler.require_support(options := compiler.options(settings.options))
+    written = export(compiler.source, compiler.dialect, types, options, output)
+    before, after = len(compiler.source.graph.nodes), len(written.graph.node)
+    show(f"Wrote {output}: {before} nodes became {after}.\n")
+
+
+@with_settings
+def report(
+    model: ModelFile,
+    settings: Settings,
+    output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path(
+        "report.html"
+    ),
+    profile: Annotated[
+        bool, Option("--profile", help="Run the model, and show each kernel's time.")
+    ] = False,
+    runs: Annotated[int, Option(min=1, help="How many runs the profile averages.")] = 5,
+) -> None:
+    """Write one HTML file that links the ONNX nodes, the IR, StableHLO and XLA's HLO."""
+    outputs.check([output], model, settings)
+    if profile:
+        program, feed = settings.compile(model)
+        program.report(output, profile=program.profile(feed, runs=runs))
+    else:
+        settings.compile_whole(model).report(output)
+    show(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Open it in a browser.")

@@ -1,0 +1,64 @@
+"""The one way from ONNX nodes to an optimized graph, and from that to an executable."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxgraph.compiler.options import Options
+from jaxgraph.converters.importing.frontier import (
+    Answers,
+    DataType,
+    Frontier,
+    ImportedStage,
+    import_stage,
+)
+from jaxgraph.converters.importing.registry import ConverterTable
+from jaxgraph.errors import Error
+from jaxgraph.rewrites.engine.rules import Purpose
+from jaxgraph.rewrites.pipeline import optimize
+from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.sharded import ShardedExecutable
+from jaxgraph.runtime.weights import WeightStore
+
+
+def build(
+    frontier: Frontier,
+    types: Mapping[str, DataType],
+    dialect: ConverterTable,
+    options: Options,
+    purpose: Purpose,
+    *,
+    answers: Answers | None = None,
+    after_import: Callable[[ImportedStage], None] = lambda _: None,
+    stop_after: int | None = None,
+    phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> ImportedStage:
+    """The frontier's first stage. `after_import` may refuse it, or edit it before any rule runs."""
+    with phase("import"):
+        stage = import_stage(frontier, types, answers or {}, dialect)
+    after_import(stage)
+    with phase("rewrite"):
+        optimize(stage.graph, options.rule_context(purpose), options.rules, stop_after)
+    return stage
+
+
+def executable_of(
+    stage: ImportedStage, options: Options, store: WeightStore, is_first: bool = True
+) -> Executable:
+    """It is lowered and compiled when that is first needed."""
+    arguments = stage.graph, options.target, store
+    settings: dict[str, Any] = {"precision": options.precision, "symbols": options.symbols}
+    if options.partitioning is None:
+        return Executable(*arguments, **settings)
+    executable = ShardedExecutable(
+        *arguments,
+        partitioning=options.partitioning,
+        input_names=["" if path else name for name, path in stage.inputs],
+        is_read_by_host=not (is_first and stage.is_last),
+        **settings,
+    )
+    if executable.is_random and options.spans_processes and options.seed is None:
+        raise Error("the model has random ops, so all processes must give the same seed=")
+    return executable

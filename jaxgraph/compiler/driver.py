@@ -1,0 +1,125 @@
+"""A loaded model with its compilations: what a `Model` is to the rest of jaxgraph."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.compiler.inputs import Interface
+from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.stages import Stages
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.importing.frontier import DataType
+from jaxgraph.converters.importing.importer import NodeError
+from jaxgraph.converters.reading.files import Source, read_model
+from jaxgraph.converters.reading.source import SourceGraph, walk, with_subgraphs
+from jaxgraph.converters.reading.tensors import as_constant
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.constants import Initializer
+from jaxgraph.ir.scopes import is_product
+from jaxgraph.limits import DEFAULT_LIMITS, Limits
+from jaxgraph.rewrites.targets.precision import require_matches
+from jaxgraph.runtime.executable import KeySequence
+from jaxgraph.runtime.partitioning import Partitioning, Patterns, Tensors
+from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.util.cache import Cache
+
+_PROGRAMS_KEPT = 32
+OPTION_NAMES = list(inspect.signature(Options.of).parameters)[1:]
+
+
+class Compiler:
+    def __init__(
+        self,
+        source: Source,
+        custom_ops: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        limits = DEFAULT_LIMITS if limits is None else limits
+        if not isinstance(limits, Limits):
+            raise Error(f"limits must be a jaxgraph.Limits, not {limits!r}")
+        ops = {}
+        for key, function in (custom_ops or {}).items():
+            if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
+                raise Error(
+                    f"custom_ops maps (domain, op type) to a function, which {key!r} does not"
+                )
+            ops["" if key[0] == "ai.onnx" else key[0], key[1]] = function
+        self.source, self.dialect = read_model(source, ops, limits), Dialect(ops, limits)
+        self.interface = Interface(self.source.graph, limits)
+        self.weights = WeightStore(limits)
+        self._compilations: Cache[Compilation] = Cache(_PROGRAMS_KEPT)
+        self._partitionings: Cache[Partitioning] = Cache(_PROGRAMS_KEPT)
+        self._keys: dict[int | None, KeySequence] = {}  # a seed's series outlives its programs
+        self._is_supported = False
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        for name in given.keys() - OPTION_NAMES:
+            raise Error(f"there is no option {name!r}.{did_you_mean(name, OPTION_NAMES)}")
+        return Options.of(self._partition, **given)
+
+    def require_support(self, options: Options | None = None) -> None:
+        """That every node can run, and that those which the options name exist."""
+        if not self._is_supported:
+            self.dialect.require_support(self.source.graph.nodes)
+            self._is_supported = True
+        if options and options.keep_float32:
+            nodes = [*walk(self.source.graph.nodes), *self.source.calls.values()]
+            require_matches(options.keep_float32, (node.id for node in nodes))
+
+    def signature(
+        self, inputs: Mapping[str, Any], dims: Mapping[str, int] | None = None
+    ) -> dict[str, DataType]:
+        self.require_support()
+        return self.interface.signature(inputs, dims or {})
+
+    def compile(
+        self, types: dict[str, DataType], options: Options, is_lazy: bool = False
+    ) -> Compilation:
+        def make() -> Compilation:
+            self.require_support(options)
+            keys = self._keys.setdefault(options.seed, KeySequence(options.seed))
+            stages = Stages(self.dialect, options, self.weights, keys, is_lazy)
+            conflicts = self.interface.conflicts(types)
+            try:
+                compilation = Compilation(self.source, self.interface, types, stages)
+            except NodeError as error:
+                raise Error(f"{conflicts} {error}".strip()) from error.__cause__
+            if conflicts:
+                warnings.warn(conflicts, stacklevel=5)
+            return compilation
+
+        return self._compilations.get((tuple(types.items()), options, is_lazy), make)
+
+    def _partition(self, mesh: Mesh, patterns: Patterns) -> Partitioning:
+        return self._partitionings.get(
+            (mesh, patterns), lambda: Partitioning(mesh, patterns, _shardable(self.source.graph))
+        )
+
+
+def _shardable(graph: SourceGraph) -> Tensors:
+    """The tensors that the globs of `shardings` choose from."""
+    nodes = list(walk(graph.nodes))
+    graphs = with_subgraphs(graph)
+    constants = [constant for each in graphs for constant in each.constants.values()]
+    constants += [
+        as_constant(name, node.attrs["value"], is_initializer=False)
+        for node in nodes
+        if node.op_type == "Constant" and isinstance(node.attrs.get("value"), np.ndarray)
+        for name in node.outputs
+    ]
+    weights = {each.name: each.type.shape for each in constants if isinstance(each, Initializer)}
+    products = (node for node in nodes if is_product(node.op_type))
+    of_node = {node.id: name for node in products for name in node.inputs[:2] if name in weights}
+    inputs = [
+        name
+        for name, declared in graph.inputs.items()
+        if declared.kind == "tensor" and declared.dtype != np.object_
+    ]
+    return Tensors(inputs, weights, of_node)

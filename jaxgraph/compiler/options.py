@@ -1,0 +1,101 @@
+"""The options of `Model.compile`, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.rewrites.engine.rules import HALF_TYPES, Purpose, Rule, RuleContext
+from jaxgraph.rewrites.pipeline import Selection
+from jaxgraph.runtime import targets
+from jaxgraph.runtime.executable import Dump
+from jaxgraph.runtime.partitioning import Partitioning, Patterns, checked_patterns
+from jaxgraph.util.atomic import PathLike, make_folder
+
+_PRECISIONS = ("highest", *HALF_TYPES)
+
+
+@dataclass(frozen=True)
+class Options:
+    target: targets.Target
+    rules: Selection
+    precision: str | None
+    keep_float32: tuple[str, ...]
+    symbols: bool
+    strict: bool
+    seed: int | None
+    dump: Dump | None
+    partitioning: Partitioning | None
+
+    @classmethod
+    def of(
+        cls,
+        partition: Callable[[Mesh, Patterns], Partitioning],
+        *,
+        target: str | None = None,
+        precision: str | None = None,
+        keep_float32: Iterable[str] = (),
+        optimize: bool = True,
+        disable: Iterable[str] = (),
+        rules: Iterable[Rule] = (),
+        symbols: bool = True,
+        strict: bool = False,
+        seed: int | None = None,
+        dump_to: PathLike | None = None,
+        dump_passes: bool = False,
+        mesh: Mesh | AbstractMesh | None = None,
+        shardings: Mapping[str, PartitionSpec] | None = None,
+    ) -> Options:
+        """`partition` finds the model's tensors that the patterns match."""
+        if not (precision is None or (isinstance(precision, str) and precision in _PRECISIONS)):
+            choices, near = (
+                ", ".join(map(repr, _PRECISIONS)),
+                did_you_mean(str(precision), _PRECISIONS),
+            )
+            raise Error(f"the precision {precision!r} is not one of {choices}.{near}")
+        keep = _patterns(keep_float32)
+        if not isinstance(seed, int | None):
+            raise Error(f"the seed must be an integer, not {seed!r}")
+        patterns = () if shardings is None else checked_patterns(shardings)
+        if mesh is not None:
+            resolved, mesh = targets.resolve_mesh(target, mesh)
+            partitioning = partition(mesh, patterns)
+        elif patterns:
+            raise Error("shardings need a mesh: give mesh=jax.make_mesh(...)")
+        else:
+            resolved, partitioning = targets.resolve(target), None
+        selection = Selection(
+            bool(optimize),
+            (disable,) if isinstance(disable, str) else tuple(disable),
+            tuple(rules) if isinstance(rules, Iterable) else (rules,),
+        )
+        if dump_passes and dump_to is None:
+            raise Error("dump_passes needs a folder to write to: give dump_to")
+        dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)
+        return cls(resolved, selection, precision, keep, symbols, strict, seed, dump, partitioning)
+
+    def rule_context(self, purpose: Purpose) -> RuleContext:
+        return RuleContext(
+            self.target.platform,
+            self.precision,
+            self.keep_float32,
+            purpose,
+            self.partitioning.weight_split if self.partitioning else None,
+            lambda: self.target.fused_attention.obstacle,
+        )
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.partitioning is not None and self.partitioning.mesh.is_multi_process
+
+
+def _patterns(given: Iterable[str]) -> tuple[str, ...]:
+    patterns = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise Error(f"keep_float32 takes node ids or globs, not {given!r}")
+    return patterns

@@ -1,0 +1,126 @@
+"""The run loop: a stage in XLA, then its nodes on the host, then the next stage."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jaxgraph.compiler.report import log
+from jaxgraph.compiler.stages import Stage, Stages
+from jaxgraph.converters.fallback import host, host_loops
+from jaxgraph.converters.importing.frontier import (
+    Answers,
+    Data,
+    Frontier,
+    HostNode,
+    gather,
+    select,
+    types_of,
+)
+from jaxgraph.converters.reading.source import SourceNode
+from jaxgraph.limits import exhaustion_as_error
+from jaxgraph.ops.folding import evaluate
+from jaxgraph.ops.registry import Array
+from jaxgraph.runtime.buffers import wait_for
+
+
+class Caller:
+    """Makes the calls of a run. A subclass can measure them, or make them differently."""
+
+    def in_xla(
+        self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
+    ) -> tuple[Array, ...]:
+        return stage.executable(arrays, keys)
+
+    def on_host(self, node: SourceNode, inputs: Sequence[Data]) -> list[Data]:
+        return host.evaluate(node, inputs)
+
+    def drive(self, node: SourceNode, inputs: list[Data], body: host_loops.Body) -> list[Data]:
+        return host_loops.drive(node, inputs, body)
+
+
+class Stopwatch(Caller):
+    """Waits for each stage, in order to time it."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[Stage, float] = {}
+        self.calls: collections.Counter[Stage] = collections.Counter()
+
+    def in_xla(
+        self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
+    ) -> tuple[Array, ...]:
+        start = time.perf_counter()
+        outputs = jax.block_until_ready(super().in_xla(stage, arrays, keys))
+        seconds = time.perf_counter() - start
+        log.info("%s: run time: %.3f ms", stage.executable.name, seconds * 1e3)
+        self.seconds[stage] = self.seconds.get(stage, 0) + seconds
+        self.calls[stage] += 1
+        return outputs
+
+
+@dataclass(frozen=True)
+class Run:
+    stages: Stages
+    caller: Caller
+
+    @exhaustion_as_error
+    def through(self, stage: Stage, frontier: Frontier, values: dict[str, Data]) -> list[Data]:
+        """The frontier's outputs. `stage` is its first."""
+        cause = ""
+        while True:
+            answers = self._run_in_xla(stage, values)
+            for node in stage.imported.host_nodes:
+                self._run_on_host(node, values)
+                cause = node.source.id
+            if (rest := stage.imported.rest) is None:
+                return [values[name] for name in frontier.outputs]
+            values = {name: values[name] for name in rest.inputs}
+            cause = next((id for id, _ in answers), cause)
+            stage = self.stages.get(rest, types_of(values), answers, cause)
+
+    def _run_in_xla(self, stage: Stage, values: dict[str, Data]) -> Answers:
+        """Adds the stage's results to `values`, and returns the deciding values."""
+        imported = stage.imported
+        arrays = [select(values.__getitem__, slot) for slot in imported.inputs]
+        if stage.is_empty:
+            outputs = tuple(arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs)
+        else:
+            keys = self.stages.keys.next_keys() if stage.executable.is_random else None
+            outputs = self.caller.in_xla(stage, arrays, keys)
+        if not stage.is_last:
+            wait_for(outputs)
+        values.update(imported.strings)
+        for name, result in imported.results.items():
+            values[name] = gather(result, outputs)
+        return {question: np.array(outputs[i]) for question, i in imported.questions.items()}
+
+    def _run_on_host(self, node: HostNode, values: dict[str, Data]) -> None:
+        source, limits = node.source, self.stages.dialect.limits
+
+        def read(name: str) -> Data:
+            constant = node.constants.get(name)
+            if constant is None:
+                return values[name] if name else None
+            return constant if isinstance(constant, np.ndarray) else evaluate(constant)
+
+        def run_body(*arguments: Data) -> list[Data]:
+            given = {**values, **dict(zip(source.subgraphs[0].inputs, arguments, strict=False))}
+            inputs = {name: given[name] for name in node.body.inputs}
+            stage = self.stages.get(node.body, types_of(inputs), {}, source.id)
+            wait_for(results := self.through(stage, node.body, inputs))
+            return results
+
+        if source.subgraphs:
+            body = host_loops.bounded(source, run_body, limits)
+            results = self.caller.drive(source, list(map(read, source.inputs)), body)
+            values.update(zip(source.outputs, results, strict=False))
+        else:
+            operands = [read(name) for name in source.inputs if name]
+            host.require_room(source, operands, limits)
+            results = self.caller.on_host(source, operands)
+            values.update(zip(filter(None, source.outputs), results, strict=True))

@@ -1,0 +1,167 @@
+"""What of a model runs where, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgraph.compiler import examples
+from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.compiler.driver import Compiler
+from jaxgraph.compiler.report import StageReport, log
+from jaxgraph.compiler.run import Stopwatch
+from jaxgraph.converters.dialect import NO_LOWERING
+from jaxgraph.converters.reading.source import SourceGraph, SourceNode, walk, with_subgraphs
+from jaxgraph.debug.interpreter.def_use import known_id
+from jaxgraph.errors import Error, PerformanceWarning
+from jaxgraph.ir.constants import Initializer
+from jaxgraph.ir.ledger import Decline
+from jaxgraph.ir.printer import printable
+from jaxgraph.util.display import Tabular
+
+
+@dataclass(frozen=True)
+class OutsideNode:
+    """A node that XLA does not run. `place` is "host", or "unsupported" if nothing can run it."""
+
+    id: str
+    op_type: str
+    place: str
+    reason: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.id} ({self.op_type}), {self.place}: {self.reason}")
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Tabular):
+    """`error` says why the model did not compile or run, and then `xla_flop_fraction` is None."""
+
+    node_count: int
+    outside: tuple[OutsideNode, ...]
+    xla_flop_fraction: float | None
+    weight_bytes: int
+    stages: tuple[StageReport, ...]
+    assumed: tuple[str, ...]  # the dimensions that were taken to be 1
+    error: str | None
+
+    @property
+    def xla_fraction(self) -> float:
+        """The share of ONNX nodes that need nothing but XLA."""
+        return 1 - len(self.outside) / max(self.node_count, 1)
+
+    @property
+    def declines(self) -> tuple[Decline, ...]:
+        return tuple(decline for stage in self.stages for decline in stage.declines)
+
+    @property
+    def summary(self) -> str:
+        inside, flops = self.node_count - len(self.outside), self.xla_flop_fraction
+        share = "" if flops is None else f" and {flops:.1%} of the FLOPs"
+        return f"XLA runs {inside} of {self.node_count} nodes ({self.xla_fraction:.1%}){share}"
+
+    def __str__(self) -> str:
+        lines = [f"{self.summary}.", f"The model has {self.weight_bytes:,} bytes of weights."]
+        if self.assumed:
+            lines.append(f"Taken to be 1: {', '.join(map(printable, self.assumed))}.")
+        if self.outside:
+            lines += ["", "Outside XLA:", *(f"  {node}" for node in self.outside)]
+        for index, stage in enumerate(self.stages):
+            lines += ["", f"Stage {index}:", *(f"  {line}" for line in stage.lines())]
+        return "\n".join([*lines, "", f"It cannot run: {self.error}"] if self.error else lines)
+
+    def __repr__(self) -> str:
+        return f"<Diagnosis: {self.summary}{'; it cannot run' if self.error else ''}>"
+
+
+class _Meter(Stopwatch):
+    """Also counts the elements that host nodes read and write, which stand in for their FLOPs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.host_elements = 0
+
+    def on_host(self, node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
+        results = super().on_host(node, inputs)
+        sizes = [sum(map(np.size, jax.tree.leaves(each))) for each in (inputs, results)]
+        self.host_elements += max(sizes)
+        return results
+
+
+def diagnose(
+    compiler: Compiler,
+    inputs: Mapping[str, Any] | None,
+    dims: Mapping[str, int],
+    options: dict[str, Any],
+) -> Diagnosis:
+    graph, dialect = compiler.source.graph, compiler.dialect
+    nodes = {node.id: node for node in walk(graph.nodes)}
+    outside = {}
+    for id, node in nodes.items():
+        if complaint := dialect.complaint(node):
+            outside[id] = OutsideNode(id, node.op_type, "unsupported", complaint)
+        elif dialect.place(node) == "host":
+            outside[id] = OutsideNode(id, node.op_type, "host", NO_LOWERING)
+
+    # What the user got wrong is raised. What the model does is reported.
+    compiler.interface.named_sizes({} if inputs is None else inputs, dims)
+    can_run = (checked := compiler.options(options)).target.can_run
+    compilation, meter, assumed, error = None, _Meter(), list[str](), None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PerformanceWarning)
+        try:
+            feed, assumed = examples.complete(compiler.interface, inputs or {}, dims)
+            compilation = compiler.compile(compiler.signature(feed), checked)
+            if can_run:
+                compilation.run(feed)  # compiles the later stages, and puts the weights in place
+                compilation.execute(feed, meter)
+        except Error as failure:
+            error = str(failure)
+
+    for stage in compilation.stages.latest.values() if compilation else ():
+        for each in stage.imported.host_nodes:
+            if id := known_id(each.source.id, nodes):
+                outside[id] = OutsideNode(id, nodes[id].op_type, "host", each.reason)
+    diagnosis = Diagnosis(
+        len(nodes),
+        tuple(outside.values()),
+        _flop_fraction(compilation, meter)
+        if compilation and not error and (can_run or not outside)
+        else None,
+        weight_bytes(graph),
+        _stage_reports(compilation, meter) if compilation else (),
+        tuple(assumed),
+        error,
+    )
+    for line in (diagnosis.summary, *diagnosis.outside):
+        log.info("%s", line)
+    return diagnosis
+
+
+def _stage_reports(compilation: Compilation, meter: _Meter) -> tuple[StageReport, ...]:
+    return tuple(
+        dataclasses.replace(stage.report(), run_seconds=meter.seconds.get(stage))
+        for stage in compilation.compiled_stages()
+    )
+
+
+def _flop_fraction(compilation: Compilation, meter: _Meter) -> float:
+    if not meter.host_elements:
+        return 1.0
+    pairs = zip(compilation.compiled_stages(), compilation.source_map()._stages, strict=True)
+    in_xla = sum(
+        meter.calls[stage] * kernel.flops for stage, each in pairs for kernel in each.kernels
+    )
+    return in_xla / (in_xla + meter.host_elements)
+
+
+def weight_bytes(graph: SourceGraph) -> int:
+    graphs = with_subgraphs(graph)
+    constants = (constant for each in graphs for constant in each.constants.values())
+    return sum(constant.type.nbytes for constant in constants if isinstance(constant, Initializer))

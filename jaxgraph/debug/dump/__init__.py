@@ -1,0 +1,1 @@
+"""`Program.dump`: the statistics of every tensor."""

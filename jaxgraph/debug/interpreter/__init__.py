@@ -1,0 +1,1 @@
+"""Runs a graph one node at a time, for `dump` and `verify`."""

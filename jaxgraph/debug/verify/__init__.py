@@ -1,0 +1,1 @@
+"""`Model.verify`: the search for the cause of a mismatch."""

@@ -1,0 +1,102 @@
+"""What `Model.verify` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxgraph.debug.interpreter.def_use import Iteration, describe
+from jaxgraph.debug.tolerance import Comparison
+from jaxgraph.errors import Error, harmless
+from jaxgraph.util.atomic import PathLike
+from jaxgraph.util.display import Tabular, shortened
+
+_CAUSES = {
+    "import": "the import: it is wrong before any rule has run",
+    "precision": "precision: a type has too few digits or too little range",
+    "xla": "XLA: each node is right by itself, but not once they are compiled together",
+}
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One application of a rule: the `number`th of `total`, with its IR nodes as a listing."""
+
+    rule: str
+    number: int
+    total: int
+    ids: tuple[str, ...]
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, repr=False)
+class Verification(Tabular):
+    """`culprit` is "import", "precision", "xla" or a rule's name; None if no fault is ours."""
+
+    ok: bool
+    reference: str
+    outputs: tuple[Comparison, ...]
+    first_divergence: str | None = None
+    iteration: Iteration = ()
+    culprit: str | None = None
+    rewrite: Rewrite | None = None
+    keep_float32: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    _reproduce: Callable[[PathLike], Path] | None = None
+
+    def reproduce(self, folder: PathLike) -> Path:
+        """Write the guilty nodes as `model.onnx`, whose path it returns, and `test_data_set_0`.
+
+        The file is checked to fail with the same options.
+        """
+        if self._reproduce is None:
+            raise Error("there is nothing to reproduce: no node was found to diverge")
+        return self._reproduce(folder)
+
+    @property
+    def summary(self) -> str:
+        if self.ok:
+            return f"The outputs agree with {self.reference}."
+        sentences = [f"The outputs differ from {self.reference}."]
+        if self.first_divergence is not None:
+            sentences.append(
+                f"The error arises at {describe(self.first_divergence, self.iteration)}."
+            )
+        if each := self.rewrite:
+            place = f"application {each.number} of {each.total}"
+            sentences.append(f"The culprit is the rule {each.rule}, in {place}.")
+        elif self.culprit:
+            sentences.append(f"The culprit is {_CAUSES[self.culprit]}.")
+        return " ".join(sentences)
+
+    @property
+    def explanation(self) -> str:
+        lines = [self.summary, *self.notes]
+        if self.keep_float32:
+            lines.append(f"They agree with keep_float32={list(self.keep_float32)}.")
+        if self.rewrite:
+            lines += ["", "Before:", self.rewrite.before, "After:", self.rewrite.after]
+        return harmless("\n".join(lines))
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, which has no infinity: such an error is None."""
+        outputs = [
+            {k: None if v == math.inf else v for k, v in vars(each).items()} | {"ok": each.ok}
+            for each in self.outputs
+        ]
+        fields = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return fields | {
+            "outputs": outputs,
+            "rewrite": self.rewrite and dataclasses.asdict(self.rewrite),
+        }
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"{each.name!r}: {each}" for each in self.outputs), self.explanation])
+
+    def __repr__(self) -> str:
+        return f"<Verification: {shortened(self.summary, 300)}>"

@@ -1,0 +1,1 @@
+"""A model as something else: a JAX function, a Flax module, a `jax.export` or ONNX file."""

@@ -1,0 +1,163 @@
+"""From a loaded model and an input signature to an exported one."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from jaxgraph.compiler.build import build
+from jaxgraph.compiler.options import Options
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.export import saving
+from jaxgraph.converters.export.interface import write_main_graph
+from jaxgraph.converters.export.opaque import OpaqueDialect
+from jaxgraph.converters.export.opsets import choose_opset, value_info
+from jaxgraph.converters.export.registry import translate
+from jaxgraph.converters.export.writer import Writer, utf8
+from jaxgraph.converters.importing.frontier import DataType, Frontier, ImportedStage, type_of
+from jaxgraph.converters.reading.lineage import write_ledger
+from jaxgraph.converters.reading.source import SourceModel
+from jaxgraph.converters.reading.tensors import LARGEST_LITERAL
+from jaxgraph.errors import Error
+from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.edit import sweep
+from jaxgraph.ir.graph import Graph
+from jaxgraph.ir.ledger import Ledger, Origin
+from jaxgraph.ir.types import TensorType
+from jaxgraph.limits import exhaustion_as_error
+from jaxgraph.ops.folding import evaluate
+from jaxgraph.util.atomic import PathLike
+
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+@exhaustion_as_error
+def export(
+    source: SourceModel,
+    dialect: Dialect,
+    types: Mapping[str, DataType],
+    options: Options,
+    path: PathLike | None = None,
+) -> onnx.ModelProto:
+    interface = [*source.graph.inputs, *source.graph.outputs]
+    for name in interface:
+        if name != utf8(name):
+            raise Error(f"cannot export the name {name!r}, which is not UTF-8")
+    types, defaults = _inputs(source, types)
+    start, check = (
+        Frontier.of(source.graph, types),
+        functools.partial(_require_whole, defaults=defaults),
+    )
+    stage = build(start, types, OpaqueDialect(dialect), options, "to_onnx", after_import=check)
+    graph = stage.graph
+    rule_count = len(graph.ledger.applications)
+    for node in reversed(list(graph.walk())):
+        sweep([node], "dead", "export")
+    opset = choose_opset(graph)
+    translate(graph, opset)
+    del graph.ledger.applications[rule_count:]
+
+    ledger = _whole_ledger(source, graph)
+    writer = Writer(
+        opset, ledger.origins, interface, [*source.producers(), *source.graph.constants]
+    )
+    model = onnx.ModelProto(producer_name="jaxgraph", graph=onnx.GraphProto(name="optimized"))
+    write_main_graph(writer, source, stage, types, model.graph)
+    model.opset_import.extend(helper.make_opsetid(*each) for each in writer.opsets.items())
+    model.ir_version = helper.find_min_ir_version_for(model.opset_import[:1])
+    model.metadata_props.extend(source.metadata)
+    write_ledger(model, ledger)
+
+    arrays = {name: evaluate(constant) for constant, name in writer.constants.items()}
+    weights = {}
+    for name, array in (arrays | defaults | stage.strings).items():
+        if array.size <= LARGEST_LITERAL or array.dtype == np.object_:
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+        else:
+            weights[name] = array
+    _check(model, weights)
+    saving.finish(model, weights, path)
+    return model
+
+
+def _inputs(
+    source: SourceModel, compiled: Mapping[str, DataType]
+) -> tuple[dict[str, DataType], dict[str, np.ndarray]]:
+    """The types of all inputs, and the defaults of those that have an initializer."""
+    types, defaults = {}, {}
+    for name in source.graph.inputs:
+        if (constant := source.graph.constants.get(name)) is None:
+            types[name] = compiled[name]
+        elif name in compiled or source.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+            defaults[name] = evaluate(constant) if isinstance(constant, Constant) else constant
+            types[name] = type_of(defaults[name])
+            if compiled.get(name, types[name]) != types[name]:
+                raise Error(
+                    f"cannot export the input {name!r} as {compiled[name]}, "
+                    f"since its default is {types[name]}"
+                )
+    if frozen := [name for name in source.graph.inputs if name not in types]:
+        warnings.warn(
+            f"IR version {source.ir_version} lists every initializer as an input. {len(frozen)} of "
+            f"them, such as {frozen[0]!r}, become constants: feed one to keep it an input.",
+            stacklevel=5,
+        )
+    return types, defaults
+
+
+def _require_whole(stage: ImportedStage, defaults: Mapping[str, np.ndarray]) -> None:
+    causes = [f"  {node.source} runs on the host: {node.reason}" for node in stage.host_nodes]
+    causes += [f"  the shapes at node {id!r} depend on data" for id, _ in stage.questions]
+    if stage.questions and defaults:
+        causes.append(f"  (an input with a default counts as data: {list(defaults)[:5]})")
+    if causes:
+        raise Error("\n".join(["only a model that runs as one stage can be exported:", *causes]))
+
+
+def _whole_ledger(source: SourceModel, graph: Graph) -> Ledger:
+    """What became of every original node, in this export and in any before it."""
+    ledger = source.history.copy()
+    ledger.origins = source.origins()
+    ledger.adopt(graph.ledger)
+    ledger.applications += graph.ledger.applications
+    ledger.depart(source.calls, "inlined", "import")
+    for node in graph.walk():
+        for id in node.symbols:
+            ledger.origins.setdefault(id, Origin(""))  # a symbol that was added by hand
+        if node.is_constant:  # an initializer has no symbols of its own
+            ledger.depart(node.symbols.working, "folded", "import")
+    ledger.origins = _parents_first(ledger.origins)
+    return ledger
+
+
+def _parents_first(origins: Mapping[str, Origin]) -> dict[str, Origin]:
+    ordered: dict[str, Origin] = {}
+
+    def add(id: str) -> None:
+        origin = origins[id]
+        if origin.parent not in origins:
+            origin = Origin(origin.op_type, None, origin.module)
+        elif origin.parent is not None and origin.parent not in ordered:
+            add(origin.parent)
+        ordered[id] = origin
+
+    for id in origins:
+        add(id)
+    return ordered
+
+
+def _check(model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
+    """With inputs in place of the weights, whose content the checker would only copy."""
+    inputs, count = model.graph.input, len(model.graph.input)
+    listed = {each.name for each in inputs}
+    inputs.extend(value_info(k, TensorType.of(v)) for k, v in weights.items() if k not in listed)
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise Error(f"cannot export the model, as ONNX's checker refuses it: {error}") from None
+    del inputs[count:]

@@ -1,0 +1,1 @@
+"""Recovers the names that XLA loses, by matching its module against the plan."""

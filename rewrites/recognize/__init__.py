@@ -1,0 +1,1 @@
+"""Rules that find the ops which exporters spell out."""

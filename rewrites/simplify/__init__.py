@@ -1,0 +1,1 @@
+"""Rules that leave less to do, on any target."""

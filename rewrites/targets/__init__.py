@@ -1,0 +1,1 @@
+"""Rules that choose a layout, a precision or a kernel for the target."""

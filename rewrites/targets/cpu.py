@@ -1,0 +1,155 @@
+"""Convolutions, dots and passes over memory, in the forms that XLA's CPU backend runs fastest.
+
+No choice here depends on the batch size or the number of rows, so all signatures share one copy of
+each weight.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxgraph.ir.constants import Constant, before_swap
+from jaxgraph.ir.graph import Graph, Node, Value
+from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.registry import OPS, ops_with
+from jaxgraph.rewrites.engine.helpers import rearranged, recipe
+from jaxgraph.rewrites.engine.pattern import Const, Op
+from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
+
+# Measured on ResNet-50's layers.
+_FEWEST_CHANNELS = 32
+_FEWEST_TILES = 32
+_FEW_POSITIONS = 64
+_LARGE_KERNEL = 1 << 19
+# These forms mix a kernel's axes, so XLA would move it between the devices in every run.
+_SPLIT = Declined("its kernel is split over devices")
+
+
+@rule(Op("conv"), exact=False)
+def pointwise_conv_as_dot(b: Builder, root: Node) -> Outcome:
+    """A channels-last 1x1 convolution is a matrix product, after a slice if it has strides."""
+    x, kernel, *bias = root.inputs
+    if not _is_laid_out(root) or set(kernel.shape[:-2]) != {1}:
+        return None
+    if root.attrs["groups"] != 1 or any(map(any, root.attrs["pads"])):
+        return Declined("it has groups or padding")
+    if set(root.attrs["strides"]) != {1}:
+        steps = (1, *root.attrs["strides"], 1)
+        x = b.slice(x, ranges=[(0, dim, step) for dim, step in zip(x.shape, steps, strict=True)])
+    y = b.matmul(x, rearranged(b, "reshape", kernel, shape=kernel.shape[-2:]))
+    return b.add(y, *bias) if bias else y
+
+
+@rule(Op("conv"), exact=False)
+def small_conv_as_dot(b: Builder, root: Node, context: RuleContext) -> Outcome:
+    """A large kernel over few positions is one matrix product that streams the kernel."""
+    x, kernel, *bias = root.inputs
+    *window, _, filters = kernel.shape
+    is_small = 0 < math.prod(root.output.shape[1:-1]) <= _FEW_POSITIONS and x.type.size > 0
+    if not (_is_laid_out(root) and is_small and kernel.type.size >= _LARGE_KERNEL):
+        return None
+    if root.attrs["groups"] != 1 or math.prod(window) > 9:
+        return Declined("it has groups, or a large window")
+    if kernel.constant is None or x.dtype != np.float32:
+        return Declined("its kernel is not a float32 constant")
+    if context.split_of(kernel.constant):
+        return _SPLIT
+    rows = b.transpose(b.reshape(kernel, shape=(kernel.type.size // filters, filters)), perm=(1, 0))
+    geometry = {name: root.attrs[name] for name in ("strides", "pads", "dilations")}
+    return b.streamed_conv(x, rows, *bias, window=window, **geometry)
+
+
+@rule(Op("conv"), exact=False)
+def winograd(b: Builder, root: Node, context: RuleContext) -> Outcome:
+    """A 3x3 convolution with enough channels and tiles takes Winograd's fewer multiplications.
+
+    An infinite or NaN input then spoils its whole tile of the result, not only its own window.
+    """
+    x, kernel, *bias = root.inputs
+    attrs = root.attrs
+    if not _is_laid_out(root) or kernel.shape[:-2] != (3, 3) or not x.type.size:
+        return None
+    if {*attrs["strides"], *attrs["dilations"], attrs["groups"]} != {1}:
+        return Declined("it has strides, dilations or groups")
+    if kernel.constant is None or x.dtype != np.float32:
+        return Declined("its kernel is not a float32 constant")
+    if context.split_of(kernel.constant):
+        return _SPLIT
+    _, height, width, _ = root.output.shape
+    tile = _best_tile(height, width, channels=min(kernel.shape[2:]))
+    if tile is None:
+        return Declined("it has too few channels or positions to pay for the transforms")
+    # The kernel grows, so `fold_constants` would leave its transform to every run.
+    transformed = b.constant(recipe("winograd_kernel", kernel.constant, tile=tile))
+    return b.winograd_conv(x, transformed, *bias, tile=tile, pads=attrs["pads"])
+
+
+def _is_laid_out(conv: Node) -> bool:
+    return conv.attrs["channels_last"] and not conv.attrs.get("outputs_first")
+
+
+def _best_tile(height: int, width: int, channels: int) -> int | None:
+    """A larger tile saves more, but leaves fewer rows over which to spread reading the kernel."""
+    for tile in (4, 2) if channels >= _FEWEST_CHANNELS else ():
+        tiles = math.ceil(height / tile) * math.ceil(width / tile)
+        if tiles >= _FEWEST_TILES and min(height, width) >= tile:
+            return tile
+    return None
+
+
+_LARGE_WEIGHT = 1 << 17  # elements
+
+
+@rule(Op("matmul", "x", Const("weight")), exact=False)
+def stream_weight(b: Builder, x: Value, weight: Value, memo: dict[Graph, set[Constant]]) -> Outcome:
+    """Store a large float32 weight by outputs, so that a product with few rows streams it."""
+    if weight.rank != 2 or weight.type.size < _LARGE_WEIGHT or x.dtype != np.float32:
+        return None
+    if b.graph not in memo:
+        memo[b.graph] = set(_read_as_they_are(b.graph))
+    if weight.constant in memo[b.graph]:
+        return Declined("another node reads the weight as it is, so there would be two copies")
+    if (original := before_swap(weight.constant)) is not None:
+        return b.streamed_matmul(x, b.constant(original))
+    return b.streamed_matmul(x, rearranged(b, "transpose", weight, perm=(1, 0)))
+
+
+def _read_as_they_are(graph: Graph) -> Iterator[Constant]:
+    for node in graph:
+        for position, value in enumerate(node.inputs):
+            is_streamed = node.op == "matmul" and position == 1
+            if kept := before_swap(value.constant) if is_streamed else value.constant:
+                yield kept
+
+
+_FEWEST_ELEMENTS = 1 << 14  # fewer stay in the cache
+_MOST_TAPS = 9
+
+
+@rule(Op(ops_with("elementwise")))
+def store_residual(b: Builder, root: Node) -> Outcome:
+    """Let an add read a result that is stored anyway for a product, rather than recompute it.
+
+    XLA fuses a cheap op into each of its users. Along a chain of residual blocks, each block's
+    kernel would then read the results of all blocks before it.
+    """
+    y = root.output
+    if len(y.uses) < 2 or y.type.size < _FEWEST_ELEMENTS:
+        return None
+    users = {user.op for user in y.users}
+    feeds_product = any(op in OPS and OPS[op].product for op in users)
+    return b.stored(y, like=root) if "add" in users and feeds_product else None
+
+
+@rule(Op("max_pool", "x"))
+def max_pool_by_taps(b: Builder, root: Node) -> Outcome:
+    """A channels-last max pool with a small window is a maximum of slices, which XLA vectorizes."""
+    (x,), attrs = root.inputs, root.attrs
+    if not attrs["channels_last"] or root.output.type.size < _FEWEST_ELEMENTS:
+        return None
+    if x.dtype != np.float32 or math.prod(attrs["window"]) > _MOST_TAPS:
+        return Declined("it is not of float32, or has a large window")
+    return b.max_of_taps(x, like=root, **attrs)
