@@ -83,7 +83,7 @@ def write_outputs(path: atomic.PathLike, outputs: Mapping[str, Any]) -> None:
 
 
 def as_outputs(arrays: Mapping[str, np.ndarray], names: Collection[str]) -> dict[str, Any]:
-    """By output name, from the keys of `write_outputs` or of `safe_key`. Other keys stay."""
+    """The arrays by output name: undoes `write_outputs` and `safe_key`. Other keys stay."""
     escaped = {safe_key(name): name for name in names}
     found: dict[str, Any] = {
         key if key in names else escaped.get(key, key): array for key, array in arrays.items()

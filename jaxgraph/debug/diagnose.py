@@ -1,4 +1,4 @@
-"""What of a model runs where, and why."""
+"""`Model.diagnose`: which nodes run outside XLA, and why."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Diagnosis(Tabular):
 
 
 class _Meter(Stopwatch):
-    """Also counts the elements that host nodes read and write, which stand in for their FLOPs."""
+    """A stopwatch that counts the elements of host nodes too, as a stand-in for their FLOPs."""
 
     def __init__(self) -> None:
         super().__init__()

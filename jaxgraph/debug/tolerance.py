@@ -36,7 +36,7 @@ BY_TYPE = {
     "bfloat16": Tolerance(5e-2, "largest"),
 }
 _FOR_8_BITS = Tolerance(0.25, "largest")
-# For outputs, once each node is known to be right: what a model may make of their rounding.
+# For outputs, once each node is known to be right: how far a model may amplify rounding errors.
 AMPLIFIED = Tolerance(1e-2, "largest")
 QUANTIZED = Tolerance(0.2, "norm")
 
@@ -48,13 +48,13 @@ def of_type(dtype: np.dtype) -> Tolerance:
 
 
 def of_options(options: Options) -> Tolerance:
-    """A GPU's TF32 has as many digits as float16."""
+    """The tolerance of the chosen precision. A GPU's TF32 has as many digits as float16."""
     is_tf32 = options.precision is None and options.target.platform == "gpu"
     return BY_TYPE.get("float16" if is_tf32 else options.precision or "", Tolerance(0))
 
 
 def of_graphs(graphs: Iterable[Graph]) -> Tolerance:
-    """That of the narrowest type that they compute in. Types of 8 bits are storage."""
+    """The tolerance of the narrowest type that the graphs compute in. 8-bit types only store."""
     nodes = (node for graph in graphs for node in graph.walk() if not node.is_constant)
     dtypes = {value.dtype for node in nodes for value in node.outputs}
     return max((of_type(each) for each in dtypes if each.itemsize > 1), default=Tolerance(0))
@@ -84,7 +84,7 @@ class Comparison:
 def compare(
     name: str, actual: Any, expected: Any, floor: Tolerance, *, is_exact_bound: bool = False
 ) -> Comparison:
-    """With the looser of `floor` and the type's own tolerance, unless `is_exact_bound`."""
+    """Compares within `floor`, or the type's tolerance if looser and not `is_exact_bound`."""
     if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
         pairs = zip(actual, expected, strict=True)
         items = (compare(name, *pair, floor, is_exact_bound=is_exact_bound) for pair in pairs)

@@ -92,7 +92,7 @@ def roll_up_calls(
     kernels: dict[str, dict[str, bool]],
     rules: dict[str, list[str]],
 ) -> None:
-    """An inlined call, or an If whose branch was inlined, shares the lot of what it held."""
+    """Gives an inlined call or If the fate, kernels and rules of the nodes that it held."""
     ledgers = [graph.ledger for graph in graphs]
     inlined = {
         id for each in ledgers for id, left in each.departures.items() if left.reason == "inlined"

@@ -40,7 +40,7 @@ def write(
 
 
 def read(path: atomic.PathLike) -> _Parts:
-    """What `write` was given."""
+    """The target, JAX version, nodes and stages that `write` saved."""
     try:
         document = json.loads(atomic.as_path(path).read_bytes())
     except OSError as error:
@@ -103,7 +103,7 @@ def _stage_from_json(stage: dict[str, Any]) -> StageMap:
 
 
 def _record(kind: type[_Record], row: Mapping[str, Any]) -> _Record:
-    """Keys that it does not know are passed over, so that a later release may add some."""
+    """A record from its JSON row. Unknown keys are ignored, so a later release may add some."""
     values = {}
     for name, type in _field_types(kind).items():
         if typing.get_origin(type) is tuple:

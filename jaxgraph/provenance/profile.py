@@ -20,7 +20,7 @@ from jaxgraph.util.display import Rows, Tabular, counted
 
 @dataclass(frozen=True)
 class TimedKernel(Kernel):
-    """For one run of the model. `flops` and `bytes` are for one of its `calls`."""
+    """A kernel with its time in one run. `flops` and `bytes` are for one of its `calls`."""
 
     seconds: float
     calls: float
@@ -28,7 +28,7 @@ class TimedKernel(Kernel):
 
 @dataclass(frozen=True)
 class Share:
-    """The time of the kernels that hold only this, and of those that hold others as well.
+    """A group's time: in kernels that hold only its nodes, and in those that hold others too.
 
     Shared time is never split, so it appears under each of those that share it.
     """
@@ -47,7 +47,7 @@ class TimedKernels(Rows[TimedKernel]):
 
 
 class Shares(Tabular, dict[str, Share]):
-    """By group, the slowest first. Only its `repr` is short."""
+    """The time of each group, the slowest first. It prints in full; its `repr` is short."""
 
     _grouping = "group"
 
@@ -102,7 +102,7 @@ class Profile(Tabular):
 
     @functools.cached_property
     def by_module(self) -> Shares:
-        """For each module path and each of its prefixes."""
+        """The time of each module path, and of each of its prefixes."""
 
         def paths(node: Explanation) -> list[str]:
             parts = node.module.split("/")
@@ -130,7 +130,7 @@ class Profile(Tabular):
         return display.viewer().plot(self, by, top, ax)
 
     def to_json(self, path: atomic.PathLike | None = None) -> str:
-        """Like the other exports, it returns the text, and writes it if given a path."""
+        """The profile as JSON text. Like the other exports, it also writes it if given a path."""
         document = {
             "target": self._map.target,
             "runs": self.runs,
@@ -185,7 +185,7 @@ class Profile(Tabular):
 
 
 def _by_kernel(source_map: SourceMap, events: Sequence[Event]) -> list[tuple[str, Event]]:
-    """Leaves out what other threads of the process ran meanwhile."""
+    """Our events, each with its kernel's name. Those of other modules are left out."""
     prefixes = {stage.module: stage_prefix(i) for i, stage in enumerate(source_map._stages)}
     prefixes[""] = ""
     ours = (event for event in events if event.module in prefixes)

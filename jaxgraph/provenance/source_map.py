@@ -18,7 +18,7 @@ __all__ = ["FATES", "Explanation", "Explanations", "Kernel", "Kernels", "SourceM
 
 @dataclass(frozen=True, repr=False)
 class SourceMap(Tabular):
-    """Stands alone: reading one needs neither the model nor the device."""
+    """Links ONNX nodes and XLA's kernels. Reading one needs neither the model nor the device."""
 
     target: str
     jax_version: str

@@ -68,7 +68,7 @@ def instruction_events(planes: Iterable[Any]) -> list[Event]:
 
 
 def _events(plane: Any) -> Iterator[tuple[int, Event]]:
-    """With the number of the CPU device. Each GPU has a plane of its own."""
+    """A plane's events, each with its CPU device's number. Each GPU has a plane of its own."""
     lines = list(plane.lines)
     # A GPU's other lines are derived from its streams, and would count each kernel again.
     lines = [line for line in lines if line.name.startswith("Stream")] or lines

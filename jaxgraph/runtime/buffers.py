@@ -1,4 +1,4 @@
-"""Holds what XLA plans to allocate to the limit on bytes, and notices a failed allocation."""
+"""Checks XLA's planned allocations against the byte limit, and reports a failed allocation."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jaxgraph.limits import Limits, exceeded, exhaustion_as_error, require_bytes
 _MOST_CPU_ELEMENTS = 2**35
 
 
-def require_room_for_ends(graph: Graph, limits: Limits) -> None:
-    """Results and folded weights are buffers, whatever XLA fuses."""
+def require_room_for_outputs(graph: Graph, limits: Limits) -> None:
+    """Checks the outputs and folded weights, which are allocated whatever XLA fuses."""
     weights = (node.output for node in graph.walk() if node.op == "weight")
     folded = (value for value in weights if isinstance(value.constant, Recipe))
     for value in (*graph.outputs, *folded):
@@ -25,7 +25,7 @@ def require_room_for_ends(graph: Graph, limits: Limits) -> None:
 
 
 def require_cpu_can_index(graph: Graph) -> None:
-    """JAX 0.12's CPU compiler divides by zero at twice this size, and so ends the process."""
+    """Refuses huge tensors: at 2**36 elements JAX 0.12's CPU compiler divides by zero and dies."""
     stored = (node for node in graph.walk() if node.op != "broadcast")
     for value in (*(value for node in stored for value in node.outputs), *graph.outputs):
         if value.type.size >= _MOST_CPU_ELEMENTS:
@@ -36,7 +36,7 @@ def require_cpu_can_index(graph: Graph) -> None:
 
 
 def plan_of(compiled: jax.stages.Compiled) -> Any:
-    """None if there is none: compiling cuDNN's attention without a GPU stops before the plan."""
+    """XLA's memory plan, or None: a compile of cuDNN's attention without a GPU stops before it."""
     try:
         return compiled.memory_analysis()
     except jax.errors.JaxRuntimeError:
@@ -44,7 +44,7 @@ def plan_of(compiled: jax.stages.Compiled) -> Any:
 
 
 def require_room_for_plan(compiled: jax.stages.Compiled, graph: Graph, limits: Limits) -> None:
-    """XLA puts all intermediate results into one buffer."""
+    """Checks the one buffer in which XLA puts all intermediate results."""
     memory = plan_of(compiled)
     if memory and (size := memory.temp_size_in_bytes) > limits.bytes:
         results = [v for node in graph.walk() if not node.is_constant for v in node.outputs]
@@ -54,7 +54,7 @@ def require_room_for_plan(compiled: jax.stages.Compiled, graph: Graph, limits: L
 
 
 def wait_for(results: Iterable[Any]) -> None:
-    """Before the host reads them: on reading an array that XLA failed to allocate, it aborts."""
+    """Waits for results, since reading an array that XLA failed to allocate aborts the process."""
     with exhaustion_as_error:
         for result in results:
             if isinstance(result, list):

@@ -86,13 +86,13 @@ class Executable:
 
     @functools.cached_property
     def name(self) -> str:
-        """JAX's persistent cache ignores metadata but not this, so it stands for all the names."""
+        """The jitted function's name: a hash of all names, as JAX's cache key ignores metadata."""
         names = ascii((list(self.scopes.values()), list(self.weights), list(self.inputs)))
         return f"onnx_{hashlib.blake2b(names.encode(), digest_size=6).hexdigest()}"
 
     def lower(self) -> jax.stages.Lowered:
         if self._lowered is None:
-            buffers.require_room_for_ends(self.graph, self._store.limits)
+            buffers.require_room_for_outputs(self.graph, self._store.limits)
             with self._refusals():
                 self._lowered = self._trace()
         return self._lowered
@@ -135,7 +135,7 @@ class Executable:
             yield
 
     def _on_devices(self) -> contextlib.AbstractContextManager[Any]:
-        """In place of any mesh that the user has set."""
+        """A context that overrides any mesh that the user has set."""
         return _NOTHING if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
     def weight_sharding(self, weight: Constant) -> jax.sharding.Sharding:

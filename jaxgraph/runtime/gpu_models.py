@@ -95,7 +95,7 @@ def absent_devices(name: str, count: int) -> list[Any]:
 
 
 def _register_compiler(name: str) -> None:
-    """JAX drops the CUDA plugin when it finds no GPU, unless it was told to use only the CPU."""
+    """Loads the CUDA plugin, which JAX drops without a GPU unless told to use only the CPU."""
     from jax._src import config
 
     try:
@@ -124,7 +124,7 @@ class Support(NamedTuple):
 
 @functools.cache
 def attention_support(sharding: jax.sharding.Sharding, is_present: bool) -> Support:
-    """Found out by compiling a small attention."""
+    """Whether XLA compiles cuDNN's attention for this GPU, found by trying a small one."""
     x = jax.ShapeDtypeStruct((1, 2, 64, 64), jnp.bfloat16, sharding=sharding)
     call = functools.partial(cudnn_attention, scale=1.0)
     try:

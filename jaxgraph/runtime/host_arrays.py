@@ -34,7 +34,7 @@ class ZeroCopyReader:
 
 
 class _Unlocked:
-    """JAX hands out only read-only views, and NumPy will not lift that flag from one."""
+    """A writable alias of one of JAX's read-only views, whose flag NumPy will not lift."""
 
     def __init__(self, view: np.ndarray) -> None:
         self._view = view  # keeps the buffer alive

@@ -24,7 +24,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def xla_options(platform: str) -> dict[str, Any]:
-    """What every compilation needs for a right result."""
+    """The XLA options that every compilation needs for a right result."""
     # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if _has_faulty_fusions(platform):
@@ -131,7 +131,7 @@ def without_float64(x: Array) -> Array:
 def _narrowed(
     node: Node, operands: list[Array], attrs: dict[str, Any]
 ) -> tuple[list[Array], dict[str, Any]]:
-    """With float32 in place of float64, if a gradient can flow through the node."""
+    """The operands and attributes with float32 for float64, if a gradient can flow through."""
     if node.op == "bitcast":
         return [jnp.asarray(operands[0], node.inputs[0].dtype)], attrs
     is_narrow = any(x.dtype.name in ("float32", "float16", "bfloat16") for x in operands)
@@ -151,7 +151,7 @@ def _fence(x: Array) -> Array:
 
 @jax.custom_jvp
 def _fence_gradient(x: Array) -> Array:
-    """The gradient of a product's operand is a product too. The operand itself is not copied."""
+    """An identity that fences only the gradient: that of a dot's operand is a dot too."""
     return x
 
 

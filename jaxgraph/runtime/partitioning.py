@@ -25,7 +25,7 @@ Patterns = tuple[tuple[str, PartitionSpec], ...]
 
 @dataclass(frozen=True)
 class Tensors:
-    """What a glob can choose in one model."""
+    """The names in one model that a sharding's glob can match."""
 
     inputs: Sequence[str]
     weights: Mapping[str, Shape]
@@ -43,7 +43,7 @@ class Tensors:
 
 
 def _matching(names: Mapping[str, Any], pattern: str) -> list[str]:
-    """A name that exists is never read as a glob."""
+    """The names that match a glob. A name that exists matches only itself."""
     if pattern in names:
         return [pattern]
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)]

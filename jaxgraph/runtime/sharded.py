@@ -69,7 +69,7 @@ def _on_given_mesh(array: jax.Array, partitioning: Partitioning) -> jax.Array:
 
 
 def readable(array: Any) -> Any:
-    """An array that this process holds the whole of. All processes must ask for it together."""
+    """The array, gathered so that this process holds all of it. All processes must call this."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
         return array
     mesh = array.sharding.mesh  # type: ignore[attr-defined]

@@ -37,7 +37,7 @@ class Traceable:
         return evaluate(operands, key if self.random_nodes else None, is_64_bit)
 
     def _on_mesh(self, operands: list[Array], key: Array, is_64_bit: bool) -> tuple[Array, ...]:
-        """On Explicit axes JAX wants to be told the sharding of every ambiguous result."""
+        """Evaluates with Auto axes: on Explicit ones JAX wants every ambiguous sharding given."""
         evaluate = functools.partial(self._evaluate, is_64_bit=is_64_bit)
         meshes = (jax.typeof(x).sharding.mesh for x in operands)
         if mesh := next((each for each in meshes if each.explicit_axes), None):
@@ -69,7 +69,7 @@ class Traceable:
         return tuple(map(jnp.asarray, outputs, dtypes))
 
     def _weights(self, inputs: list[Array]) -> dict[Constant, Array]:
-        """Recipes are traced, so that gradients reach the initializers."""
+        """Traces each weight's recipe, so that gradients reach the initializers."""
 
         def read(weight: Initializer) -> Array:
             position = self._trained.get(weight.name)

@@ -60,7 +60,7 @@ class WeightStore:
 
 
 def _in_order(content: np.ndarray) -> np.ndarray:
-    """NumPy copies a transposed matrix three times as fast in strips."""
+    """The array in C order. NumPy copies a transposed matrix three times as fast in strips."""
     if content.ndim != 2 or content.flags.c_contiguous:
         return np.asarray(content, order="C")
     ordered = np.empty(content.shape, content.dtype)
@@ -70,7 +70,7 @@ def _in_order(content: np.ndarray) -> np.ndarray:
 
 
 def _free_first_layout(weight: Constant, array: jax.Array) -> None:
-    """A matrix that is stored transposed becomes a view of that, with the same content."""
+    """Frees an initializer that the CPU holds transposed, by making it a view of that copy."""
     original = before_swap(weight)
     if isinstance(original, Initializer) and array.ndim == 2 and array.dtype == np.float32:
         owner: Any = original.array

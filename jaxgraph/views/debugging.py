@@ -63,15 +63,11 @@ def dump(result: Dump) -> Table:
         for role, records in (("in", node.inputs), ("out", node.outputs))
         for record in records
     ]
-    nonfinite_origins = {
+    origins = {
         (result.first_nan, result.first_nan_iteration),
         (result.first_inf, result.first_inf_iteration),
     }
-    return Table(
-        columns,
-        uses,
-        is_alarming=lambda use: (use.node.id, use.node.iteration) in nonfinite_origins,
-    )
+    return Table(columns, uses, is_alarming=lambda x: (x.node.id, x.node.iteration) in origins)
 
 
 def verification(result: Verification) -> Table:

@@ -82,7 +82,7 @@ def _find(graph: Graph, id: str, source_map: SourceMap | None) -> tuple[list[Nod
 def _add_vertices(
     picture: Any, names: dict[Vertex, str], centres: list[Node], source_map: SourceMap | None
 ) -> None:
-    """Clusters cannot overlap, so a node that is in several kernels only mentions the others."""
+    """Draws each node in one kernel's cluster and lists its others, as clusters cannot overlap."""
     clusters: dict[Kernel | None, list[tuple[Vertex, list[Kernel]]]] = defaultdict(list)
     for vertex in names:
         kernels = _kernels(vertex, source_map) if source_map and isinstance(vertex, Node) else []
@@ -101,7 +101,7 @@ def _add_vertices(
 
 
 def _kernels(node: Node, source_map: SourceMap) -> list[Kernel]:
-    """Those of its ONNX nodes. First comes one of the node's own kind, or else the heaviest."""
+    """The kernels of a node's symbols. First is one of its own kind, or else the heaviest."""
     if node.is_constant or node.op == "reshape":
         return []
     nodes = (source_map._nodes[id] for id in node.symbols.working if id in source_map._nodes)
@@ -153,7 +153,7 @@ def _wrapped(sentence: str) -> list[str]:
 
 
 def _text(name: str) -> str:
-    r"""As part of an HTML-like label, in which Graphviz would still expand `\N` and `\G`."""
+    r"""A name escaped for an HTML-like label, in which Graphviz still expands `\N` and `\G`."""
     escaped = html.escape(shortened(printable(name), 64)).replace("\\", "\\\\")
     return escaped.replace("]", "&#93;")  # its parser loses a text that is only this
 

@@ -25,7 +25,7 @@ def listing(graph: SourceGraph) -> str:
 
 
 def outline(graph: SourceGraph, calls: Mapping[str, SourceNode]) -> Iterator[Line]:
-    """Each of `calls` stands before the nodes that were inlined in its place."""
+    """The graph's lines. Each of `calls` stands before the nodes that were inlined for it."""
     return _outline(graph, "graph", "", dict(calls), calls)
 
 
@@ -68,7 +68,7 @@ def _outline(
 
 
 def _callers(node: SourceNode, calls: Mapping[str, SourceNode]) -> list[SourceNode]:
-    """Outermost first."""
+    """The calls that a node was inlined from, outermost first."""
     caller = calls.get(node.parent or "")
     return [*_callers(caller, calls), caller] if caller else []
 

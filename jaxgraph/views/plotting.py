@@ -50,7 +50,7 @@ def plot(profile: Profile, by: str, top: int, axes: Any) -> Any:
 
 
 def _label(kernel: TimedKernel) -> str:
-    """Its heaviest node says more than XLA's name, which only tells two such kernels apart."""
+    """A bar's label: the kernel's heaviest node, then XLA's name to tell two such apart."""
     if not kernel.nodes:
         return _short(kernel.name)
     others = f" +{len(kernel.nodes) - 1}" if len(kernel.nodes) > 1 else ""

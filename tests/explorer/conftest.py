@@ -8,7 +8,7 @@ from tests.explorer.driver import Explorer
 
 @pytest.fixture(scope="module")
 def browser():
-    """Not for the session: Playwright's event loop would be running in the tests that follow."""
+    """A browser for one module, or Playwright's event loop would run on in later tests."""
     if shutil.which("chromium") is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the PATH")
     from benchmarks.browser import chromium
@@ -19,7 +19,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def watched_page(browser):
-    """One for all tests, since each new page starts a process."""
+    """One page for all tests, since each new page starts a process."""
     page, faults = browser.new_page(viewport={"width": 1400, "height": 800}), []
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))

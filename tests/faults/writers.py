@@ -45,7 +45,7 @@ def mismatch():
 
 
 def command(line, folder):
-    """Its status and its message, as the exception that the library raised."""
+    """Runs the command, and raises its failure as the library would."""
     with (
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()) as err,
@@ -110,7 +110,7 @@ def write_to_a_full_disk(name, folder, room):
 
 
 def write_until_ctrl_c(name, folder):
-    """At the last moment at which nothing may have changed."""
+    """Presses Ctrl-C just before the rename, up to which nothing may have changed."""
     with mock.patch.object(Path, "replace", side_effect=KeyboardInterrupt):
         write(name, folder)
 

@@ -11,7 +11,7 @@ _CAP = "import resource; resource.setrlimit(resource.RLIMIT_DATA, ({0}, {0}))\n"
 
 
 def run_capped(code, *arguments, gigabytes=2, seconds=300):
-    """What it prints. Files that are mapped for reading do not count as memory."""
+    """What a process prints under a memory cap. Files mapped for reading do not count."""
     command = [sys.executable, "-c", _CAP.format(gigabytes << 30) + code, *map(str, arguments)]
     # Each thread's stack counts, and the libraries would start one for each core.
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1", "NPROC": "2"}

@@ -20,7 +20,7 @@ def model():
 
 
 def save_with_data(folder):
-    """As model.onnx and weights.bin."""
+    """Saves a model with external data, as model.onnx and weights.bin."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "model.onnx"
     onnx.save(model(), path, save_as_external_data=True, location="weights.bin", size_threshold=0)
@@ -34,7 +34,7 @@ def refusal(source):
 
 
 def command(*arguments):
-    """The exit status."""
+    """Runs the command, and returns its exit status."""
     with pytest.raises(SystemExit) as exit:
         cli.main(list(map(str, arguments)))
     return exit.value.code or 0

@@ -106,7 +106,7 @@ def _element_type(rng):
 
 
 def _set_attribute(model, graph, node, rng):
-    """One that the node has or may have, mostly to a value of the right type."""
+    """Sets an attribute that the node has or may have, mostly to a value of the right type."""
     types = {each.name: each.type for each in node.attribute}
     if onnx.defs.has(node.op_type, node.domain):
         schema = onnx.defs.get_schema(node.op_type, domain=node.domain)

@@ -17,7 +17,7 @@ DEPTH = 20_000
 
 
 def extended(model, op_type, depth):
-    """With a chain from the tensor `t0` to `y`."""
+    """The model, extended by a chain from the tensor `t0` to `y`."""
     names = [*(f"t{i}" for i in range(depth)), "y"]
     model.graph.node.extend(
         helper.make_node(op_type, [names[i]], [names[i + 1]], f"op{i}") for i in range(depth)

@@ -167,7 +167,7 @@ def test_normalizing_zeros_has_a_finite_gradient():
 
 
 def test_sampling_on_a_pixels_centre_has_the_images_slope():
-    """As a spatial transformer starts out."""
+    """A spatial transformer's training starts from this grid."""
     ramp = 10 + np.arange(5, dtype="f4") * 3 + np.arange(5, dtype="f4")[:, None] * 7
     model, feed = one_node(
         "GridSample", ramp[None, None], np.zeros((1, 1, 1, 2), "f4"), align_corners=1

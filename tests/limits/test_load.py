@@ -102,7 +102,7 @@ def test_threads_never_draw_the_same_numbers():
     assert len(set(together(lambda _: model.run({}, seed=1)["out0"].tobytes()))) == THREADS
 
 
-def census():
+def live_objects():
     gc.collect()
     return np.array([sys.getallocatedblocks(), len(jax.live_arrays())])
 
@@ -114,7 +114,7 @@ def test_runs_leave_nothing_behind(proto):
     def run():
         for _ in range(runs):
             model.run(feed(3))
-        return census()
+        return live_objects()
 
     before = run()
     blocks, arrays = run() - before

@@ -28,7 +28,7 @@ def nodes(name):
 
 
 def lowest_cosine(actual, expected):
-    """Over the vectors along the last axis of the one output."""
+    """The least cosine similarity of the vectors along the last axis of the one output."""
     (a,), (b,) = actual.values(), expected.values()
     assert (a.dtype, a.shape) == (b.dtype, b.shape)
     return ((a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)).min()

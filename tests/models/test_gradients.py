@@ -29,7 +29,7 @@ def stored(model):
 
 
 def errors(name, feed, network, weights):
-    """Ours and those of PyTorch's own float32: relative, by weight.
+    """The relative error of each weight's gradient: ours, and that of PyTorch's float32.
 
     `weights` has PyTorch's name for each, and whether ONNX's is transposed.
     """

@@ -102,7 +102,7 @@ def test_a_page_is_small_however_large_the_model():
         assert confession in Page(subject).text
 
 
-def test_a_long_dump_shows_the_birth_of_the_nan():
+def test_a_long_dump_shows_the_origin_of_the_nan():
     steps = " ".join(f"[n{i}] t{i + 1} = {'Log' if i == 41 else 'Neg'}(t{i})" for i in range(60))
     model = jaxgraph.load(parse(f"g (float[2] t0) => (float[2] t60) {{ {steps} }}"))
     text = Page(model.compile(optimize=False).dump({"t0": np.ones(2, np.float32)})).text

@@ -18,7 +18,7 @@ def run(model, feed):
 
 
 def check_with_reference(model, feed):
-    """For what ONNX Runtime does not implement."""
+    """Checks against `onnx.reference`, for what ONNX Runtime does not implement."""
     program = jaxgraph.load(model).compile(feed, precision="highest", strict=True)
     assert_same(list(program.run(feed).values()), ReferenceEvaluator(model).run(None, feed))
     return program

@@ -12,7 +12,7 @@ MICROSOFT = {"domain": "com.microsoft"}
 
 
 def weights(dtype, *shape):
-    """Of 7 bits if signed: without VNNI, ONNX Runtime's uint8 x int8 sums saturate in 16 bits."""
+    """Integers, of 7 bits if signed: without VNNI, ONNX Runtime's sums saturate in 16 bits."""
     return codes(dtype, *shape) // (2 if dtype == I8 else 1)
 
 

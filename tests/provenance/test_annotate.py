@@ -27,7 +27,7 @@ backend_config={"gemm_backend_config":{"alpha_real":1,"epilogue":"EPILOGUE"}}
 
 
 def comments(text):
-    """By the name of the instruction or the operation."""
+    """Each line's ONNX comment, by the name of its instruction or operation."""
     lines = (line.partition(MARK) for line in text.splitlines() if MARK in line)
     return {code.removeprefix("  ROOT").split()[0].lstrip("%"): names for code, _, names in lines}
 

@@ -56,7 +56,7 @@ class Scope:
         return name
 
     def weight(self, *shape):
-        """Now and then one that is in use already."""
+        """A constant, and now and then one that is in use already."""
         floating = {name: x for name, x in self.constants.items() if x.dtype == np.float32}
         alike = [name for name, x in floating.items() if shape and x.shape == shape]
         if alike and self.pick(False, False, False, True):

@@ -57,7 +57,7 @@ def optimized(model):
 
 
 def cost(model):
-    """Function calls, and ids in the ledger."""
+    """The work of rewriting, as the number of function calls and of ids in the ledger."""
     optimized(model)  # JAX is asked once for each result type
     with cProfile.Profile() as profile:
         applications = optimized(model).ledger.applications

@@ -13,7 +13,7 @@ from tests.support import ops
 
 
 def in_a_fresh_process(script):
-    """As a user would start it: with JAX left to find its platforms."""
+    """Runs Python as a user would: with JAX left to find its platforms."""
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     prelude = "import jaxgraph, sys\nfrom jaxgraph.cli.demo_network import build\n"
     command = [sys.executable, "-c", prelude + script]

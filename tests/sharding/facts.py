@@ -9,7 +9,7 @@ _COLLECTIVE = re.compile(
 
 
 def collectives(program):
-    """The kind and the nodes of each. Their kernels must be those that the HLO's text shows."""
+    """Each collective's kind and nodes. Their kernels must be those that the HLO's text shows."""
     kernels = {kernel.name: kernel for kernel in program.kernels()}
     found = {name: kind for name, kind in _COLLECTIVE.findall(program.hlo()) if name in kernels}
     assert {name: kernels[name].kind for name in found} == found
@@ -17,6 +17,6 @@ def collectives(program):
 
 
 def shares(program):
-    """By each weight's first initializer, into how many parts the devices have divided it."""
+    """Into how many parts the devices have divided each weight, by its first initializer."""
     weights = program._compilation.first.executable._device_weights
     return {name: x.size // x.addressable_shards[0].data.size for name, x in weights.items()}

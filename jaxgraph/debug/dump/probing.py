@@ -31,11 +31,8 @@ def dump(
     op_type: str | None,
     save: PathLike | None,
 ) -> Dump:
-    def_use, options, stages = (
-        DefUse(compilation.source.graph),
-        compilation.options,
-        compilation.stages,
-    )
+    options, stages = compilation.options, compilation.stages
+    def_use = DefUse(compilation.source.graph)
     chosen = _choose(def_use, pattern, op_type)
     wanted = {name for node in chosen for name in (*node.inputs, *node.outputs)}
     values = compilation.interface.accept(inputs)
@@ -75,18 +72,18 @@ def dump(
         warnings.warn(notes[0], stacklevel=3)
 
     @functools.cache
-    def second_look() -> Mapping[Key, Observation]:
+    def unoptimized() -> Mapping[Key, Observation]:
         return bench.step(
             without_rules(options), measure=lambda x, _: statistics.measure(x)
         ).observations
 
     nan, inf = (
-        _first(def_use, observations, second_look, kind, notes) for kind in ("nans", "infs")
+        _first(def_use, observations, unoptimized, kind, notes) for kind in ("nans", "infs")
     )
-    if nan and not inf and second_look.cache_info().currsize:
+    if nan and not inf and unoptimized.cache_info().currsize:
         # An overflow inside a fused op shows only as the NaN that it leads to.
-        inf = next(nonfinite_origins(def_use, second_look(), "infs"), None)
-    notes += _brought_in(def_use, observations)
+        inf = next(nonfinite_origins(def_use, unoptimized(), "infs"), None)
+    notes += _nans_in_inputs(def_use, observations)
     ledgers = [stage.imported.graph.ledger for stage in stages.latest.values()]
     recorder = Recorder(def_use, observations, saved, ledgers)
     nodes = [recorder.node(*each) for each in def_use.executed(observations) if each[0] in chosen]
@@ -123,15 +120,15 @@ def _choose(def_use: DefUse, pattern: str | None, op_type: str | None) -> set[So
 def _first(
     def_use: DefUse,
     observations: Mapping[Key, Observation],
-    second_look: Callable[[], Mapping[Key, Observation]],
+    unoptimized: Callable[[], Mapping[Key, Observation]],
     kind: str,
     notes: list[str],
 ) -> NonFiniteOrigin | None:
-    """Where a rewrite has hidden the tensors before an origin, a run without rules shows them."""
+    """The first origin of a NaN or an Inf. Inside a fused op, a run without rules finds it."""
     for origin in nonfinite_origins(def_use, observations, kind):
         if len(origin.suspects) == 1:
             return origin
-        plain = second_look()
+        plain = unoptimized()
         for other in nonfinite_origins(def_use, plain, kind):
             is_same_time = other.iteration == origin.iteration[: len(other.iteration)]
             if other.node in origin.suspects and is_same_time:
@@ -144,7 +141,7 @@ def _first(
     return None
 
 
-def _brought_in(def_use: DefUse, observations: Mapping[Key, Observation]) -> Iterator[str]:
+def _nans_in_inputs(def_use: DefUse, observations: Mapping[Key, Observation]) -> Iterator[str]:
     for name in dict.fromkeys((*def_use.graph.inputs, *def_use.constants)):
         observation = observations.get((name, ()))
         if observation and observation.content and observation.content.nans:

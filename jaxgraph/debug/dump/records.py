@@ -71,7 +71,7 @@ class Dump(Tabular):
     notes: tuple[str, ...]
 
     def tensor(self, name: str, *iteration: int) -> TensorRecord:
-        """As its producer made it, or else as it was first read."""
+        """One tensor's record: as its producer made it, or else as it was first read."""
         nodes = [node for node in self.nodes if node.iteration == iteration]
         records = [*(x for n in nodes for x in n.outputs), *(x for n in nodes for x in n.inputs)]
         for record in records:

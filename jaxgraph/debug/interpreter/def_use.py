@@ -40,7 +40,7 @@ class DefUse:
                 self.producers[name], self.homes[name] = node, graph
 
     def key(self, name: str, iteration: Iteration) -> Key:
-        """A tensor from outside a loop is the same in all of that loop's iterations."""
+        """The key of a tensor's value. One from outside a loop is the same in each iteration."""
         return name, iteration[: self._depths[self.homes[name]]] if name in self.homes else ()
 
     def executed(self, seen: Iterable[Key]) -> Iterator[tuple[SourceNode, Iteration]]:
@@ -80,7 +80,7 @@ class DefUse:
 
 
 def known_id(id: str, ids: Container[str]) -> str:
-    """A node of a schema's function body goes by the node that it came from. Empty if none."""
+    """The longest prefix of an id that is in `ids`, or "": `call/inner` may give `call`."""
     while id and id not in ids:
         id = id.rpartition("/")[0]
     return id

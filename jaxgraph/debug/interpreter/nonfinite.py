@@ -28,7 +28,7 @@ class NonFiniteOrigin:
 def nonfinite_origins(
     def_use: DefUse, observations: Mapping[Key, Observation], kind: str
 ) -> Iterator[NonFiniteOrigin]:
-    """In the order of the run. `kind` is "nans" or "infs", and the observations hold statistics."""
+    """The nodes that make "nans" or "infs" (`kind`), in run order, from observed statistics."""
     inherited: set[Key] = set()  # hidden tensors that follow an affected one
 
     def figures(names: tuple[str, ...], iteration: Iteration) -> list[Statistics]:
@@ -45,11 +45,11 @@ def nonfinite_origins(
             def_use.key(name, iteration) in inherited for name in node.reads
         ):
             inherited.update((name, iteration) for name in node.outputs if not is_seen(name))
-        elif made and not (kind == "infs" and all(_is_meant(node, inputs, x) for x in made)):
+        elif made and not (kind == "infs" and all(_is_intended(node, inputs, x) for x in made)):
             yield NonFiniteOrigin(node, iteration, def_use.behind(node, is_seen))
 
 
-def _is_meant(node: SourceNode, inputs: list[Statistics], output: Statistics) -> bool:
+def _is_intended(node: SourceNode, inputs: list[Statistics], output: Statistics) -> bool:
     if node.op_type in _WRITTEN_OUT or node.subgraphs:  # a body's nodes answer for themselves
         return True
     if output.negative_infs < output.infs:

@@ -84,7 +84,7 @@ def _alone(node: Node) -> Graph:
 
 
 class Replayer(Caller):
-    """Runs that share one list of `draws` draw the same random numbers."""
+    """Replays random keys: runs that share one list of `draws` draw the same numbers."""
 
     def __init__(self, draws: list[np.ndarray]) -> None:
         self._draws, self._calls = draws, itertools.count()
@@ -153,7 +153,7 @@ class Stepper(Replayer):
         return results
 
     def see_all(self, names: Iterable[str], values: Iterable[Any]) -> None:
-        """Values at the host's side of a stage. Those seen in XLA are not looked at again."""
+        """Observes values on the host's side of a stage, unless they were observed in XLA."""
         for name, data in zip(names, values, strict=False):
             device = self._options.target.name if isinstance(data, jax.Array) else HOST
             self._see({name: None}, data, device, False)
@@ -235,13 +235,13 @@ class Stepper(Replayer):
 
 @jax.jit
 def _keys_of_iteration(keys: Array, iteration: Array) -> Array:
-    """As the lowering derives them."""
+    """The random keys of one loop iteration, as the lowering derives them."""
     wrapped = jax.random.wrap_key_data(keys, impl="threefry2x32")
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (0, None))(wrapped, iteration))
 
 
 def on_host(data: Any, perm: Permutation | None = None) -> Any:
-    """As NumPy data, in the ONNX tensor's layout. It waits until the value is ready."""
+    """A value as NumPy data, in the ONNX tensor's layout. Waits until it is ready."""
     if isinstance(data, list):
         return [on_host(item) for item in data]
     if not hasattr(data, "dtype"):

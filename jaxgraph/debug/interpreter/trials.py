@@ -67,7 +67,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Bench:
-    """Its runs share their kernels, their weights and their random draws."""
+    """Runs trials of one model and its inputs, which share kernels, weights and random draws."""
 
     def_use: DefUse
     dialect: Dialect
@@ -107,7 +107,7 @@ class Bench:
 
 
 def without_rules(options: Options) -> Options:
-    """The options with no rules but those that bring about a half precision."""
+    """The options with optimization off. The rules that cast to half precision still run."""
     return dataclasses.replace(options, rules=Selection(False, options.rules.disable))
 
 

@@ -84,7 +84,7 @@ def check(
     iteration: Iteration,
     including: Container[SourceNode] = (),
 ) -> Check | None:
-    """None if there is nothing to check. `including` are nodes to recompute along with it."""
+    """Checks one node, and recomputes `including` with it. None if there is nothing to check."""
     def_use = trial.def_use
 
     def is_known(name: str) -> bool:
@@ -129,7 +129,7 @@ def _compare(name: str, actual: Any, expected: Any, floor: Tolerance) -> Compari
 
 
 def feed_for(trial: Trial, nodes: list[SourceNode], iteration: Iteration) -> dict[str, Any] | None:
-    """Our values of what the nodes read, but for initializers. None if one of them is hidden."""
+    """Our values of the nodes' inputs, without initializers. None if a rewrite has hidden one."""
     def_use, feed = trial.def_use, {}
     for name in excerpts.free_names(nodes):
         observation = trial.observation(name, iteration)

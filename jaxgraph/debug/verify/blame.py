@@ -29,7 +29,7 @@ _SINGLED_OUT = 4  # nodes that get a bisection each. Further ones are taken in o
 def rule_or_import(
     bench: Bench, options: Options, reference: Reference, floor: Tolerance, fault: Check, total: int
 ) -> tuple[Check, Rewrite | None]:
-    """The fault narrowed down, and the application that brings it in, unless the import does."""
+    """The first failing node, and the rule application that breaks it: None if the import does."""
     suspects = set(fault.nodes)
 
     def fails(trial: Trial) -> bool:
@@ -125,7 +125,7 @@ def halved(trial: Trial, checks: Sequence[Check]) -> list[str]:
 
 
 def fewest(ranked: list[str], suffices: Callable[[list[str]], bool]) -> list[str]:
-    """A short list that suffices, given that all of `ranked` does and none of it does not."""
+    """A short sublist that suffices, given that `ranked` does and the empty list does not."""
     needed: list[str] = []
     for _ in range(_SINGLED_OUT):
         count = first_true(len(ranked), lambda n: suffices(needed + ranked[:n]))  # noqa: B023

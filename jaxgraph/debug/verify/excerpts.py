@@ -25,7 +25,7 @@ def excerpt(
     feed: Mapping[str, Any],
     constants: Mapping[str, Any],
 ) -> SourceGraph:
-    """What the nodes read from outside is in `feed`, or else in `constants`."""
+    """A graph of these nodes. What they read from outside is in `feed`, or else in `constants`."""
     used = {name: constants[name] for name in free_names(nodes) if name not in feed}
     inputs = {name: declared(data) for name, data in feed.items()}
     return SourceGraph(inputs, tuple(outputs), (Declared(),) * len(outputs), tuple(nodes), used, ())

@@ -84,7 +84,7 @@ class Verification(Tabular):
         return harmless("\n".join(lines))
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, which has no infinity: such an error is None."""
+        """The result as data for JSON, in which an infinite error is None."""
         outputs = [
             {k: None if v == math.inf else v for k, v in vars(each).items()} | {"ok": each.ok}
             for each in self.outputs

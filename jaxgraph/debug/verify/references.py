@@ -29,7 +29,7 @@ class Reference(Protocol):
 
 
 class OnnxRuntime:
-    """With its optimizations off. It reads the whole model from its file, if it has one."""
+    """ONNX Runtime with its optimizations off. It reads the whole model from its file, if any."""
 
     name = "ONNX Runtime"
 

@@ -37,7 +37,7 @@ def reproducer(
     iteration: Iteration,
     ids: Iterable[str] = (),
 ) -> Callable[[atomic.PathLike], Path]:
-    """It starts from the node and those of `ids`, and takes in neighbours until that fails."""
+    """A function that saves a failing excerpt: `node` and `ids`, grown until the fault shows."""
 
     def write(folder: atomic.PathLike) -> Path:
         def_use, trial = bench.def_use, bench.step(options, stop_after=0)
@@ -75,7 +75,7 @@ def reproducer(
 def _cut(
     trial: Trial, reference: Reference, nodes: list[SourceNode], iteration: Iteration
 ) -> tuple[SourceGraph, dict[str, Any]]:
-    """What is constant in the model stays so, since rules and shapes depend on that."""
+    """An excerpt and its inputs. Constants stay constant, since rules and shapes depend on that."""
     def_use = trial.def_use
 
     def is_seen(name: str) -> bool:

@@ -41,7 +41,7 @@ def read_outputs(source: Any, graph: SourceGraph) -> dict[str, Any]:
 
 
 def fitted(saved: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Any]:
-    """An .npz file holds strings as text, and types such as bfloat16 as float32."""
+    """Saved outputs in our types: an .npz file holds strings as text, and bfloat16 as float32."""
     result = {name: _restored(data, actual[name]) for name, data in saved.items()}
     for name, data in result.items():
         if kind_of(data) != kind_of(actual[name]):

@@ -142,7 +142,7 @@ class _Inquiry:
         drawn: dict[str, Any],
         floor: Tolerance,
     ) -> Verification:
-        """Each node is right, so the stepped run shows how much the model amplifies rounding."""
+        """The verdict when each node is right: the stepped run shows how rounding is amplified."""
         live = {name: data for name, data in (self._live[1] | drawn).items() if name in expected}
         stepped = self._compare(trial.outputs, live, self._loosened(floor, tolerance.AMPLIFIED))
         noise = _NOISE_RATIO * max(each.error for each in stepped)
@@ -169,7 +169,7 @@ class _Inquiry:
         expected: dict[str, Any],
         floor: Tolerance,
     ) -> Verification:
-        """The model is right in the highest precision."""
+        """The verdict for a model that is right in the highest precision, but not in this one."""
         options, allowed = self._compiler.options(given), self._loosened(floor, floor)
         if _all_ok(outputs := self._compare(actual, expected, allowed)):
             return self._verdict(outputs)

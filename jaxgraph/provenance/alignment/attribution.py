@@ -56,7 +56,7 @@ class Attribution:
         return Link(nodes, tuple(id for id in nodes if id not in recorded))
 
     def instructions(self) -> dict[Instruction, Link]:
-        """For kernels, and for what lies in them unless a function shares it between nodes."""
+        """The nodes of each kernel and of each instruction in one, unless nodes share its code."""
         found: dict[Instruction, set[Link]] = defaultdict(set)
         for op in self.flow.ops:
             if op.instruction and not (op.is_constant and op.opcode in VIEWS):
@@ -83,11 +83,11 @@ class Attribution:
         return [id for id in self._in_scopes(tokens) if id not in self._heavy]
 
     def _expansions(self, ops: list[Op]) -> list[str]:
-        """A broadcast is work only where it is all that its node does."""
+        """The nodes, such as an Expand, whose whole work is one of these broadcasts."""
         return self._views_named_on(op for op in ops if op.opcode == "broadcast" and op.sources)
 
     def _exchanged_for(self, ops: list[Op]) -> Iterator[str]:
-        """A sum across devices ends its operand's work. Any other collective serves its readers."""
+        """The nodes of collectives: for a sum its operand's, and for any other its readers'."""
         for op in (op for op in ops if op.opcode in COLLECTIVES):
             ends = op.sources if op.opcode in SUMMING else op.consumers
             yield from self._done_by(ends) or self._served([op])
@@ -114,7 +114,7 @@ class Attribution:
         )
 
     def _done_by(self, ops: Iterable[Op]) -> tuple[str, ...]:
-        """A library call is served for its dot, not for its epilogue."""
+        """The nodes of each op's main work: a library call's dot, not its epilogue."""
         return self._nodes(planned for op in ops for planned in self._matches[op][:1])
 
     def _further_on(self, ops: tuple[Op, ...]) -> tuple[str, ...]:
@@ -128,7 +128,7 @@ class Attribution:
 
 
 def _by_name_alone(ops: list[Op]) -> Matches:
-    """Each op is its own plan, if its name can be its own."""
+    """Matches without a plan: each op matches itself, unless its name must be a neighbour's."""
 
     def is_own(op: Op) -> bool:
         if op.opcode in MOVES:

@@ -27,7 +27,7 @@ _IsShare = Callable[[int, int], bool]
 
 
 def align(ops: list[Op], plan: Plan, is_share: _IsShare) -> Matches:
-    """The plan has whole tensors, and a partitioned module one device's share of each."""
+    """Matches ops to the plan. `is_share` compares one device's size with the whole tensor's."""
     return _Alignment(ops, plan, is_share).run()
 
 
@@ -126,7 +126,7 @@ class _Alignment:
         return score
 
     def _with_contracted(self, op: Op, planned: Op) -> tuple[Op, ...]:
-        """One op can do two in a row, as a clamp does a maximum and a minimum."""
+        """The match, and a neighbour if the op does both: a clamp is a maximum and a minimum."""
         if op.opcode == planned.opcode:
             return (planned,)
         pairs = [(each, planned) for each in planned.sources] + [
@@ -139,7 +139,7 @@ class _Alignment:
         return (planned,)
 
     def _with_merged(self, planned: Op, upstream: tuple[Op, ...]) -> tuple[Op, ...]:
-        """XLA makes one dot of several that share an operand. The others' stay its operands."""
+        """The match, and the dots that XLA merged with it because they share an operand."""
         available = set(upstream)
         unexplained = available.difference(planned.sources)
         siblings = (each for source in planned.sources for each in source.consumers)
@@ -154,7 +154,7 @@ class _Alignment:
         return unique([planned, *merged])
 
     def _share_of_merged(self, op: Op, planned: Op) -> tuple[Op, ...]:
-        """What finishes a merged dot bears the first one's name, whichever part it works on."""
+        """The parts of a merged dot that this op finishes. XLA always names it after the first."""
         group = next(self._carries[each] for each in op.sources if planned in self._carries[each])
         dots = [each for each in group if each.opcode in HEAVY]
         scores = [self._lookahead(op, each) for each in dots]
@@ -163,7 +163,7 @@ class _Alignment:
     def _with_epilogue(
         self, op: Op, matched: tuple[Op, ...], upstream: tuple[Op, ...]
     ) -> tuple[Op, ...]:
-        """A library call also did what reads its further operands, and what its config names."""
+        """The match, and the bias and activation that a library call applies after it."""
         if op.instruction is None or op.instruction.opcode != "custom-call":
             return matched
         absorbed, allowed = list(matched), epilogue(op.instruction)
@@ -190,7 +190,7 @@ class _Alignment:
         return (max(candidates, key=lambda each: self._score(op, each)),) if candidates else ()
 
     def _match_move(self, op: Op) -> tuple[Op, ...]:
-        """The like move between the same two computations, or else just before or after them."""
+        """The planned move with this opcode between the same two computations, or next to them."""
         if named := self._named.get(op):
             return named[:1]
         if op.opcode == "copy":  # without a name, a copy is XLA's own
@@ -214,7 +214,7 @@ class _Alignment:
         return ()
 
     def _place_leftovers(self) -> None:
-        """Work that XLA merged into a neighbour lies in a like op before it, else in the next."""
+        """Gives unmatched planned work to a similar op before it, or else to a neighbour."""
         doers: dict[Op, list[Op]] = defaultdict(list)
         for op, matched in self._matches.items():
             for planned in matched if op.kernels else ():

@@ -38,7 +38,7 @@ class Plan:
 
     @classmethod
     def of(cls, module: Module) -> Plan:
-        """From a module that XLA has not optimized yet."""
+        """The plan of a module that XLA has not optimized yet."""
         numbers: dict[Op, int] = {}  # equal for ops that compute the same
         number_of: dict[Hashable, int] = {}
         planned: dict[int, Op] = {}

@@ -36,7 +36,7 @@ def _flops(op: Op, instruction: Instruction) -> int:
 
 
 def bytes_moved(kernel: Instruction, module: Module) -> int:
-    """Its results and its operands, of which a gather or a slice reads only what it returns."""
+    """The bytes of a kernel's results and operands. A gather or slice reads what it returns."""
     if kernel.opcode in CONTROL:
         return 0
     reads = [_nbytes(operand) for operand in kernel.operands]

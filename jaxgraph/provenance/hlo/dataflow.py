@@ -174,7 +174,7 @@ class _Flattener:
         return op
 
     def _see_through_partitioning(self, op: Op) -> None:
-        """A device takes its share of a tensor by a dynamic slice that no node asked for."""
+        """Counts as a plain move the dynamic slice by which a device takes its share."""
 
         def are_offsets(ops: list[Op]) -> bool:
             variable = [each for each in ops if each.opcode != "constant"]
@@ -194,7 +194,7 @@ class _Flattener:
 
 
 def _element(tree: Tree, index: str | None) -> Tree:
-    """All results of an op with several are that op."""
+    """One element of a tuple. An op with several results stands for each of them."""
     if index is None or not isinstance(tree, list):
         return tree
     is_valid = index.isdecimal() and len(index) < 10 and int(index) < len(tree)

@@ -52,7 +52,7 @@ def may_compute(opcode: str, planned: str) -> bool:
 
 
 def effective_opcode(instruction: Instruction) -> str:
-    """A library call for a dot or a convolution counts as one."""
+    """The opcode of an instruction's work: "dot" for a call to cuBLAS, say."""
     if (work := instruction.opcode.removesuffix("-start").removesuffix("-done")) in COLLECTIVES:
         return work
     if instruction.opcode.endswith("-done"):  # it only waits for the work that its start began

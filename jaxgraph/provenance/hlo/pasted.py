@@ -50,7 +50,7 @@ def _unpacked(data: bytes, subject: str) -> bytearray:
 
 
 def tidy(text: str) -> str:
-    """Without log prefixes, margins and colours. Other lines, and CRLF, stay as they are."""
+    """The text without log prefixes, margins and colours. Other lines, and CRLF, stay."""
     text = _COLOUR.sub("", text.removeprefix("\ufeff")).replace("\xa0", " ")
     lines = _LONE_RETURN.sub("\n", text).split("\n")
     for prefix in _prefixes(lines):
@@ -75,7 +75,7 @@ def _prefixes(lines: list[str]) -> list[re.Pattern[str]]:
 
 
 def _pattern(prefix: str) -> str:
-    """Times, line numbers and process ids change from line to line, and so does their padding."""
+    """A regex for a log prefix, with its times, line numbers, ids and padding left open."""
     parts = (
         r"\s*+\d++" if digits else "" if space else r"\s*+" + re.escape(other)
         for digits, space, other in _VARYING.findall(prefix)
@@ -94,6 +94,6 @@ def _take_off(prefix: re.Pattern[str], lines: list[str]) -> None:
 
 
 def _from_opening(line: str) -> str:
-    """A message of many lines has the prefix, and often some words, on its first line alone."""
+    """The line from where a module opens: a log message may have a prefix only there."""
     found = None if _BARE.match(line) else _OPENING.search(line)
     return line[found.start() :] if found else line

@@ -115,7 +115,7 @@ class _Numbers:
         return self.links.setdefault(link, len(self.links))
 
     def of_link(self, link: Link) -> list[list[int]]:
-        """A symbol that was added by hand to a constant is no node of the map."""
+        """A link as node numbers. A symbol that was added by hand to a constant has none."""
         return [[self.nodes[id] for id in ids if id in self.nodes] for ids in link]
 
 

@@ -50,7 +50,7 @@ def ir_constant(constant: Constant) -> str:
 
 
 def stablehlo_line(line: str) -> str | None:
-    """None for a line that only defines a location."""
+    """A line without weights and paths, or None if it only defines a location."""
     if line.startswith("#loc"):
         return None
 
@@ -63,7 +63,7 @@ def stablehlo_line(line: str) -> str | None:
 
 
 def hlo_line(line: str, instruction: Instruction | None) -> str | None:
-    """None for a line of the tables of source files and stack frames."""
+    """A line without weights and paths, or None in the tables of files and stack frames."""
     if instruction is None and _HLO_TABLE.match(line):
         return None
     if instruction and instruction.opcode == "constant":
@@ -82,7 +82,7 @@ def _nested(content: Any) -> Any:
 
 
 def _without_locations(line: str) -> str:
-    """Those that name an argument stay."""
+    """The line without its `loc(...)`, except those that name an argument."""
     kept, start, depth = [], 0, 0
     for part in _LOCATION_PART.finditer(line):
         if depth:

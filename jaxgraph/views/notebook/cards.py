@@ -85,7 +85,7 @@ def _program(compilation: Compilation) -> Card:
 
 
 def _outputs(compilation: Compilation) -> list[str]:
-    """With their types, as far as the first stage decides them."""
+    """The outputs' names, with the types that the first stage decides."""
     imported = compilation.first.imported
     values = imported.graph.outputs
     types = {name: values[i].type for name, i in imported.results.items() if isinstance(i, int)}
