@@ -68,36 +68,54 @@ def oracle(model, feed):
     return dict(zip(names, session.run(None, feed), strict=True))
 
 
-def assert_same(actual, expected, tolerance=1e-5):
-    """Types and shapes exactly, integers exactly, floats to a share of the largest value."""
+def assert_same(actual, expected, tolerance=1e-5, terms=None):
+    """Types, shapes and integers exactly, and each float to `tolerance * (|itself| + terms)`.
+
+    A sum that cancels keeps the rounding errors of its terms. `terms` is their size, as a number
+    or an array: 0 where nothing cancels, and by default the median magnitude of the elements,
+    which a few large ones do not move. No bound exceeds that share of the largest element.
+    """
     if isinstance(expected, dict):
         assert list(actual) == list(expected)
         actual, expected = list(actual.values()), list(expected.values())
     if isinstance(expected, list):
         for one, other in zip(actual, expected, strict=True):
-            assert_same(one, other, tolerance)
+            assert_same(one, other, tolerance, terms)
     elif not isinstance(expected, np.ndarray):
         assert actual == expected
     else:
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if expected.dtype.kind == "f":
-            largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * float(largest))
+            _assert_close(np.asarray(actual, "f8"), np.asarray(expected, "f8"), tolerance, terms)
         else:
             np.testing.assert_array_equal(actual, expected)
 
 
-def agree(model, feed, tolerance=1e-5, **options):
+def _assert_close(actual, expected, tolerance, terms):
+    sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
+    if terms is None:  # the zeros of a relu or of padding say nothing about the terms
+        terms = np.quantile(sizes[sizes > 0], 0.5, method="lower") if sizes.any() else 0
+    bounds = tolerance * np.minimum(sizes + terms, sizes.max(initial=0))
+    wrong = ~np.isclose(actual, expected, rtol=0, atol=bounds, equal_nan=True)
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.size} elements differ. "
+            f"The first, at {at}, is {actual[at]}, not {expected[at]} ± {bounds[at]:.2g}."
+        )
+
+
+def agree(model, feed, tolerance=1e-5, terms=None, **options):
     """Run the model, compare it with the oracle, verify its IR, and return its program."""
     program = jaxgraph.load(model).compile(feed, **{"precision": "highest", **options})
-    assert_same(program.run(feed), oracle(model, feed), tolerance)
+    assert_same(program.run(feed), oracle(model, feed), tolerance, terms)
     ir.verify(program.graph)
     return program
 
 
-def check_op(op_type, *inputs, tolerance=1e-5, **node):
+def check_op(op_type, *inputs, tolerance=1e-5, terms=None, **node):
     """One node agrees with the oracle, and runs in XLA."""
-    return agree(*one_node(op_type, *inputs, **node), tolerance, strict=True)
+    return agree(*one_node(op_type, *inputs, **node), tolerance, terms, strict=True)
 
 
 def ops(program):

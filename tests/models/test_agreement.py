@@ -1,4 +1,4 @@
-"""Real models against ONNX Runtime. `-k minilm` selects by model."""
+"""Real models against ONNX Runtime."""
 
 import numpy as np
 import onnx
@@ -44,12 +44,15 @@ def test_agrees_and_keeps_its_names(name):
             assert [each for each in names if each not in text] == []
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("minilm-ort", 1e-4), ("minilm-ort-fp16", 1e-2)])
-def test_fused(name, tolerance):
+# The output is a layer norm's, so float16 has rounded terms of about one, however small it is.
+@pytest.mark.parametrize(
+    ("name", "tolerance", "terms"), [("minilm-ort", 1e-4, None), ("minilm-ort-fp16", 1e-2, 1)]
+)
+def test_fused(name, tolerance, terms):
     fused = {node.op_type for node in nodes(name) if node.domain == "com.microsoft"}
     assert fused >= {"Attention", "EmbedLayerNormalization", "SkipLayerNormalization"}
     for _, actual, expected in runs(name):
-        assert_same(actual, expected, tolerance)
+        assert_same(actual, expected, tolerance, terms)
 
 
 @pytest.mark.parametrize("name", ["minilm-quantized", "resnet50-qdq"])
@@ -86,5 +89,6 @@ def test_generates_the_same_tokens(name):
 @pytest.mark.parametrize("name", ["piper"])
 def test_speech(name):
     # The oracle's own waveform moves by 2e-4 when the embedding moves to the next float32.
+    # A quiet sample is where waves cancel, so its terms are of the amplitude, which a tanh bounds.
     for _, actual, expected in runs(name):
-        assert_same(actual, expected, 1e-3)
+        assert_same(actual, expected, 1e-3, terms=1)

@@ -24,7 +24,7 @@ CASES = [
 
 @pytest.mark.parametrize(("op_type", "opset", "attributes"), CASES)
 def test_activation(op_type, opset, attributes):
-    check_op(op_type, X, opset=opset, **attributes)
+    check_op(op_type, X, terms=0, opset=opset, **attributes)
 
 
 @pytest.mark.parametrize(("op_type", "opset", "attributes"), CASES)

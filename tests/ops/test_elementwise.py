@@ -28,7 +28,7 @@ SPECIAL = np.array([0, -0.0, 1.5, -2.5, np.inf, -np.inf, np.nan], np.float32)
     ],
 )
 def test_binary(op_type, a, b, attributes, wrap):
-    check_op(op_type, wrap(a), wrap(b), **attributes)
+    check_op(op_type, wrap(a), wrap(b), terms=0, **attributes)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, Fixed])

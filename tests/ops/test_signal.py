@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto
 
 import jaxgraph
-from tests.support import Fixed, agree, assert_same, check_op, floats, one_node, ops, oracle
+from tests.support import Fixed, assert_same, check_op, floats, one_node, ops
 
 
 @pytest.mark.parametrize("length", [Fixed(4), Fixed(9)])
@@ -72,9 +72,23 @@ def test_refusals(op_type, inputs, attributes, complaint):
         jaxgraph.load(model).run(feed)
 
 
-def test_a_constant_frame_has_a_phase_as_in_onnx_runtime():
+def test_short_frames_are_transformed_without_an_fft():
+    """An FFT cancels a constant frame to exact zeros, of which a vocoder's phase is 0 / 0.
+
+    What a plain sum leaves there is rounding noise, which differs between CPUs.
+    """
     window = np.hanning(21)[:20].astype(np.float32)
-    signal = np.repeat(floats(1, 200), 20, axis=1)[..., None]
+    levels = floats(1, 200, 1)
+    signal = np.repeat(levels, 20, axis=1)
     model, feed = one_node("STFT", signal, Fixed(np.int64(20)), Fixed(window))
-    for spectrum in (oracle(model, feed)["out0"], agree(model, feed).run(feed)["out0"]):
-        assert spectrum.any(-1).all()  # 0 / 0 would be NaN
+    program = jaxgraph.load(model).compile(feed, strict=True)
+    assert "stablehlo.fft" not in program.stablehlo()
+    exact = np.fft.rfft(levels.astype(np.float64) * window)
+    expected = np.stack([exact.real, exact.imag], -1).astype(np.float32)
+    terms = abs(levels[..., None]) * window.sum()  # all bins but two cancel
+    assert_same(program.run(feed)["out0"], expected, terms=terms)
+
+
+def test_long_frames_take_an_fft():
+    program = check_op("STFT", floats(1, 128, 1), Fixed(32), Fixed(floats(64)))
+    assert "stablehlo.fft" in program.stablehlo()

@@ -4,7 +4,7 @@ import pytest
 
 import jaxgraph
 from tests.provenance.audit import faults
-from tests.support import Fixed, agree, floats, one_node, ops
+from tests.support import Fixed, agree, assert_same, floats, one_node, ops, oracle
 
 
 def conv(x, kernel, bias=True, constant=True, **attributes):
@@ -23,7 +23,14 @@ def conv(x, kernel, bias=True, constant=True, **attributes):
     ],
 )
 def test_winograd(size, pads, tile):
-    program = agree(*conv((2, 32, *size), (40, 32, 3, 3), bias=tile == 4, pads=pads), target="cpu")
+    shapes = (2, 32, *size), (40, 32, 3, 3)
+    # The transforms of a tile of 4 scale by up to 8, and the result cancels that again. So its
+    # error follows the sum of the products' magnitudes, and not the sum of the products.
+    (magnitudes,) = oracle(
+        *one_node("Conv", *(abs(floats(*s)) for s in shapes), pads=pads)
+    ).values()
+    terms = magnitudes if tile == 4 else None
+    program = agree(*conv(*shapes, bias=tile == 4, pads=pads), terms=terms, target="cpu")
     assert [n.attrs["tile"] for n in program.graph if n.op == "winograd_conv"] == [tile]
     assert faults(program) == []
 
@@ -87,5 +94,4 @@ def test_gradients_are_those_of_the_convolution(shapes):
         fn, params = jaxgraph.load(model).to_jax(target="cpu", **options)
         return jax.jit(jax.grad(lambda p: (fn(p, feed)["out0"] ** 2).sum()))(params)["in1"]
 
-    expected = gradient(optimize=False)
-    np.testing.assert_allclose(gradient(), expected, atol=1e-5 * float(abs(expected).max()))
+    assert_same(np.asarray(gradient()), np.asarray(gradient(optimize=False)))

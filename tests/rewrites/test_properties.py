@@ -64,10 +64,13 @@ def test_rules_keep_the_results(generated, schedule):
     stage = rewritten(model, ids, schedule)
     outputs = execute(stage.graph, FEED)
     for name, expected in oracle(model, FEED).items():
-        # A small result may be the difference of terms of about one.
-        tolerance = 1e-4 * np.abs(expected).max(initial=1)
+        # A small result may be the difference of terms of about one, or of its neighbours' size.
+        sizes = np.abs(expected)
+        terms = max(1, np.median(sizes[sizes > 0])) if sizes.any() else 1
+        bounds = 1e-4 * np.maximum(sizes, terms)
         actual = outputs[stage.results[name]]
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, strict=True)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert np.isclose(actual, expected, rtol=0, atol=bounds).all(), (actual, expected)
 
 
 def test_the_random_models_give_every_algebraic_rule_work():
