@@ -1,13 +1,31 @@
 import importlib.util
 import os
+import shutil
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+# marker -> whether its tool is here, and how to get it
+TOOLS = {
+    "graphviz": (
+        lambda: shutil.which("dot"),
+        "needs Graphviz's `dot` on the PATH: apt install graphviz, or brew install graphviz",
+    ),
+    "browser": (
+        lambda: shutil.which("chromium"),
+        "needs `chromium` on the PATH: apt install chromium",
+    ),
+    "gpu_compiler": (
+        lambda: importlib.util.find_spec("jax_cuda13_plugin"),
+        'needs XLA\'s GPU compiler: pip install ".[cuda-compile]"',
+    ),
+}
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu_compiler") and not importlib.util.find_spec(
-        "jax_cuda13_plugin"
-    ):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the cuda-compile extra")
+    for marker, (is_here, advice) in TOOLS.items():
+        if item.get_closest_marker(marker) and not is_here():
+            if os.environ.get("CI") == "true":
+                pytest.fail(advice, pytrace=False)
+            pytest.skip(advice)

@@ -43,6 +43,12 @@ def examples(text):
                 yield "command", shlex.split(command[1], comments=True)
 
 
+def marks(source):
+    """The markers for the tools that this code needs."""
+    signs = {"gpu_compiler": "[ah]100", "graphviz": r"\.draw\("}
+    return [getattr(pytest.mark, name) for name, sign in signs.items() if re.search(sign, source)]
+
+
 def devices(text):
     found = re.search(r"JAX_NUM_CPU_DEVICES=(\d+)", text)
     return int(found[1]) if found else None

@@ -23,7 +23,7 @@ def test_a_generated_page_is_current(name):
 def pages_with_examples():
     for page in PAGES:
         if examples := list(manual.examples(page.read_text("utf-8"))):
-            marks = [pytest.mark.gpu_compiler] if re.search("[ah]100", str(examples)) else []
+            marks = manual.marks(str(examples))
             yield pytest.param(page, id=page.name, marks=marks)
 
 

@@ -1,6 +1,3 @@
-import os
-import shutil
-
 import pytest
 
 from tests.explorer.driver import Explorer
@@ -9,8 +6,6 @@ from tests.explorer.driver import Explorer
 @pytest.fixture(scope="module")
 def browser():
     """A browser for one module, or Playwright's event loop would run on in later tests."""
-    if shutil.which("chromium") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the PATH")
     from benchmarks.browser import chromium
 
     with chromium() as started:

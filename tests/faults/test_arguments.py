@@ -77,6 +77,7 @@ def test_no_name_is_a_formula_in_csv():
     assert all(cell[0].isalnum() or cell[0] == "[" for cell in cells)
 
 
+@pytest.mark.graphviz
 def test_escape_codes_stay_text():
     code = "\x1b[2J"
     program = jaxgraph.load(chain([code])).compile()

@@ -1,20 +1,35 @@
 """What the H100's HLO must and must not hold, on the real models."""
 
+import functools
+
 import pytest
 
 import jaxgraph
 from benchmarks import zoo
 from tests.gpu_hlo import between_convolutions, library_calls, moved_weights, needs_cudnn
+from tests.models import seeded
 from tests.provenance.audit import faults
 
-pytestmark = [pytest.mark.models, pytest.mark.gpu_compiler]
+pytestmark = pytest.mark.gpu_compiler
 
 NODE_FOR_NODE = {"resnet50": 75, "bert": 137}  # kernels in float32 at batch 1
 FUSED = [pytest.param(name, marks=needs_cudnn) for name in ("bfloat16", "float16")]
+WEIGHTS = ["seeded", pytest.param("trained", marks=pytest.mark.models)]
 
 
-def checked(name, precision):
-    model = jaxgraph.load(zoo.path(name))
+@pytest.fixture(scope="module")
+def load():
+    """Keeps the last model for its other precisions, but not for the rest of the suite."""
+
+    @functools.lru_cache(maxsize=1)
+    def load(name, weights):
+        return jaxgraph.load(seeded.model(name) if weights == "seeded" else zoo.path(name))
+
+    yield load
+    load.cache_clear()
+
+
+def checked(model, name, precision):
     program = model.compile(zoo.inputs(name), target="h100", precision=precision)
     assert moved_weights(program.hlo()) == {}
     assert faults(program) == []
@@ -22,21 +37,24 @@ def checked(name, precision):
 
 
 @pytest.mark.parametrize("precision", [None, "bfloat16", "float16"])
-def test_resnet50(precision):
-    program = checked("resnet50", precision)
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_resnet50(load, weights, precision):
+    program = checked(load("resnet50", weights), "resnet50", precision)
     assert len(library_calls(program.hlo(), "convBiasActivation")) == 53
     assert not between_convolutions(program.hlo()) & {"transpose", "copy"}
     assert len(program.kernels()) < NODE_FOR_NODE["resnet50"]
 
 
 @pytest.mark.parametrize("precision", [None, *FUSED])
-def test_bert(precision):
-    program = checked("bert", precision)
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_bert(load, weights, precision):
+    program = checked(load("bert", weights), "bert", precision)
     assert len(library_calls(program.hlo(), "fmha")) == (12 if precision else 0)
     assert len(program.kernels()) < NODE_FOR_NODE["bert"]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("precision", [None, *FUSED])
-def test_distilgpt2(precision):
-    program = checked("distilgpt2", precision)
+def test_distilgpt2(load, precision):
+    program = checked(load("distilgpt2", "trained"), "distilgpt2", precision)
     assert len(library_calls(program.hlo(), "fmha")) == (6 if precision else 0)

@@ -108,6 +108,7 @@ MINILM = {
 }
 
 
+@pytest.mark.minilm
 def test_minilm(networks):
     network = networks.Bert(networks.TransformerConfig(6, 30522, 512, width=384, tokens=32))
     for module in network.modules():

@@ -26,6 +26,7 @@ def together(picture, kernel):
     return members
 
 
+@pytest.mark.graphviz
 def test_a_kernel_is_a_cluster():
     program = everything()["program"]
     (kernel,) = program.explain("b/log").kernels
@@ -33,6 +34,7 @@ def test_a_kernel_is_a_cluster():
     assert "b/log" in members and "b/sin" in members and "a/dot" not in members
 
 
+@pytest.mark.graphviz
 @pytest.mark.gpu_compiler
 def test_an_inferred_link_is_marked():
     program = compiled(demo, "h100")
@@ -40,6 +42,7 @@ def test_an_inferred_link_is_marked():
     assert "~stem/Relu" in members and ">stem/Conv" in members
 
 
+@pytest.mark.graphviz
 @pytest.mark.parametrize(
     ("radius", "ops"),
     [(0, {"sin"}), (1, {"neg", "sin", "log"}), (2, {"matmul", "neg", "sin", "log", "return"})],
@@ -50,6 +53,7 @@ def test_the_radius(radius, ops):
     assert "…" in shown
 
 
+@pytest.mark.graphviz
 @pytest.mark.parametrize(
     ("id", "fate", "is_drawn"),
     [("a/turn", "folded", True), ("a/same", "removed", True), ("dead", "dead", False)],
@@ -62,6 +66,7 @@ def test_a_node_that_is_gone_says_its_fate(id, fate, is_drawn):
     assert f"left the graph: {fate}" in " ".join(texts(graph.copy().draw(id)))
 
 
+@pytest.mark.graphviz
 def test_bodies_stages_and_calls():
     text = """
     <ir_version: 10, opset_import: ["" : 17, "my" : 1]>
@@ -82,6 +87,7 @@ def test_bodies_stages_and_calls():
     assert {"sin", "cos", "cast"} <= set(texts(program.graph.draw()))
 
 
+@pytest.mark.graphviz
 def test_a_huge_neighbourhood_is_bounded():
     graph = ir.Graph()
     hub = Builder(graph, ["hub"]).relu(graph.add_input(ir.TensorType("float32", (4,))))
@@ -93,6 +99,7 @@ def test_a_huge_neighbourhood_is_bounded():
         assert any("leaves out 9,923 nodes" in line for line in shown)
 
 
+@pytest.mark.graphviz
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

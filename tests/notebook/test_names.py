@@ -62,6 +62,7 @@ def test_a_frame_has_the_name_itself():
     assert everything(MARKUP)["nodes"].to_pandas().id[0] == MARKUP + "a/turn"
 
 
+@pytest.mark.graphviz
 @pytest.mark.parametrize(
     "name",
     ['a"b', "ends\\", r"\N\G\l\n", "<b>x</b>", "<", "{a|<p>b}", "a:b", "&lt;&#65;", "]", "层"],
@@ -73,6 +74,7 @@ def test_in_a_drawing(name):
     assert texts(graph.draw(around=name)).count(name) == 2
 
 
+@pytest.mark.graphviz
 def test_in_a_drawing_of_a_program():
     shown = texts(everything(MARKUP)["graph"].draw(around=MARKUP + "a/dot"))
     assert MARKUP + "a/dot" in shown and MARKUP + "x" in shown

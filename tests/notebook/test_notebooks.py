@@ -1,14 +1,16 @@
 import nbformat
 import pytest
 
+from tests import manual
 from tests.notebook.kernel import ROOT, execute
 
 PATHS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def marked(path):
-    needs_compiler = 'target=\\"h100' in path.read_text("utf-8")
-    return pytest.param(path, id=path.stem, marks=[pytest.mark.gpu_compiler] * needs_compiler)
+    cells = nbformat.read(path, as_version=4).cells
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    return pytest.param(path, id=path.stem, marks=manual.marks(code))
 
 
 def outputs(notebook):
