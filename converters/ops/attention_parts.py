@@ -54,7 +54,7 @@ def with_past(
     c: Context, k: Value, v: Value, past_key: Value | None, past_value: Value | None
 ) -> tuple[Value, Value]:
     c.require((past_key is None) == (past_value is None), "needs both past keys and past values")
-    if past_key is None:
+    if past_key is None or past_value is None:
         return k, v
     return c.concat(past_key, k, axis=2), c.concat(past_value, v, axis=2)
 

@@ -155,7 +155,7 @@ def causal_conv_with_state(
     present = c.slice(
         samples, ranges=[(0, batch, 1), (0, channels, 1), (length, samples.shape[2], 1)]
     )
-    steps = {"strides": [1], "pads": [(0, 0)], "dilations": [dilation]}
+    steps: dict[str, Any] = {"strides": [1], "pads": [(0, 0)], "dilations": [dilation]}
     y = c.conv(samples, kernel, bias, **steps, groups=channels, channels_last=False)
     if activation != "none":
         y = widened(c, y)

@@ -73,14 +73,15 @@ def group_query_attention(
     queries = parts.query_positions(c, count, cached)
     total_length = c.reshaped(total_length, ())
     if do_rotary:
-        c.require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
+        if cos is None or sin is None:
+            raise Error("do_rotary needs cos_cache and sin_cache")
         positions = c.reshape(queries, shape=(batch, count))
         if position_ids is not None:
             positions = _given_positions(c, position_ids, total_length, batch, count)
         cos, sin = (c.gather(table, positions, axis=0) for table in (cos, sin))
         q, k = (parts.rotate(c, each, cos, sin, rotary_interleaved) for each in (q, k))
 
-    if past_key is not None:
+    if past_key is not None and past_value is not None:
         # Only a cache that grows takes its size from the data. A buffer compiles once.
         capacity = c.scalar(c.max(total_length, max(past_key.shape[2], count)))
         filled = c.reshape(cached, shape=[batch])
@@ -92,6 +93,7 @@ def group_query_attention(
     bias = parts.masked(c, _for_all_keys(c, bias, k.shape[2]), allowed, q.dtype)
     operands = k, v, bias
     if head_sink is not None or smooth_softmax == 1:
+        assert bias is not None
         operands = _with_sink(c, q, k, v, bias, head_sink)
     y = c.attention(
         q, *operands, scale=scale or size**-0.5, softcap=max(softcap, 0.0), zero_masked_rows=True
@@ -136,7 +138,7 @@ def _for_all_keys(c: Context, bias: Value | None, count: int) -> Value | None:
 
 
 def _with_sink(
-    c: Context, q: Value, k: Value, v: Value, bias: Value | None, sink: Value | None
+    c: Context, q: Value, k: Value, v: Value, bias: Value, sink: Value | None
 ) -> tuple[Value, Value, Value]:
     """One more key and value, of zeros, whose score is the sink: it takes weight and gives none."""
     rows = q.shape[:3]

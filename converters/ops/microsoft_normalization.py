@@ -92,9 +92,9 @@ def quantized_embed_layer_normalization(
     scales, zeros = inputs[7:12], inputs[12:]
 
     def dequantized(x: Value | None, index: int) -> Value:
-        if x is None or scales[index] is None:
+        if x is None or (scale := scales[index]) is None:
             raise Error("a quantized tensor or its scale is missing")
-        return c.mul(centred(c, x, zeros[index]), scales[index])
+        return c.mul(centred(c, x, zeros[index]), scale)
 
     rows = _look_up(c, tensors[:3], ids, None, segment_ids)
     total = _sum(c, [dequantized(each, i) for i, each in enumerate(rows)], rows[0].shape)
@@ -133,7 +133,7 @@ def _look_up(
         rows.append(part(c, positions, 0, 0, count))
     else:
         rows.append(c.gather(positions, position_ids, axis=0))
-    return rows if segments is None else [*rows, c.gather(segments, segment_ids, axis=0)]
+    return [*rows, c.gather(segments, segment_ids, axis=0)] if segments and segment_ids else rows
 
 
 def _mask_index(c: Context, ids: Value, mask: Value | None) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,22 +16,34 @@ from jaxgraph.ir.types import is_integer
 from jaxgraph.ir.verify import InvalidGraphError
 from jaxgraph.ops.registry import OPS, result_types
 
-Operand = Value | np.ndarray | np.generic | float | None
+Operand = Value | np.ndarray | np.generic | float
 
 _ONLY_VALUES = {Value}
 _PLAIN = {int, bool, float, str}
 _NUMPY = (np.ndarray, np.generic)
 _SEQUENCES = (tuple, list, range)
 
+if TYPE_CHECKING:
+    from jaxgraph.ops.methods import OpMethods
+else:
 
-class Builder(NodeBuilder):
+    class OpMethods:
+        def __getattr__(self, name: str) -> Callable[..., Any]:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return functools.partial(self.emit, name.rstrip("_"))
+
+
+class Builder(NodeBuilder, OpMethods):
     """Has a method for each op: `b.add(x, 1)`, `b.transpose(x, perm=(1, 0), like=old)`.
 
     A Python number becomes a literal of the other operands' type, and an array one of its own.
     Trailing operands may be None. An op with several results returns a tuple.
     """
 
-    def emit(self, op: str, *operands: Operand, like: Node | None = None, **attrs: Any) -> Any:
+    def emit(
+        self, op: str, *operands: Operand | None, like: Node | None = None, **attrs: Any
+    ) -> Any:
         if op not in OPS:
             raise InvalidGraphError(f"there is no op {op!r}.{did_you_mean(op, OPS)}")
         inputs = self._values(operands)
@@ -44,12 +56,7 @@ class Builder(NodeBuilder):
         outputs = self.node(op, inputs, attrs, types, like=like).outputs
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return functools.partial(self.emit, name.rstrip("_"))
-
-    def _values(self, operands: tuple[Operand, ...]) -> list[Value]:
+    def _values(self, operands: tuple[Operand | None, ...]) -> list[Value]:
         given: list[Any] = list(operands)
         while given and given[-1] is None:
             given.pop()

@@ -7,6 +7,7 @@ run.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def centered_conv(
     kernel_zero: Value,
     *,
     groups: int,
-    **window_steps: object,
+    **window_steps: Any,
 ) -> Value:
     """The convolution of channels-last `x` with an OI... kernel, each less its zero point.
 

@@ -76,7 +76,7 @@ def layer_norm_affine(b: Builder, root: Node, norm: Node, operand: Value) -> Out
         return Declined("the normalized value has another user")
     if root.output.type != norm.output.type:
         return Declined("the constant broadcasts the normalized value")
-    return b.layer_norm(*norm.inputs, operand, **norm.attrs)
+    return b.emit(norm.op, *norm.inputs, operand, **norm.attrs)
 
 
 @rule(Op("cast", Op(("layer_norm", "rms_norm"), name="norm")))
