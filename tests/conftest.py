@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from jaxgraph.converters.importing.importer import ConverterError
+
 pytest.register_assert_rewrite("tests.support")
 
 # marker -> whether its tool is here, and how to get it
@@ -29,3 +31,10 @@ def pytest_runtest_setup(item):
             if os.environ.get("CI") == "true":
                 pytest.fail(advice, pytrace=False)
             pytest.skip(advice)
+
+
+@pytest.fixture(autouse=True)
+def forbid_converter_errors(request, monkeypatch):
+    """A converter's stray exception is an `Error` too, but must not pass for a refusal."""
+    if not request.node.get_closest_marker("converter_bug"):
+        monkeypatch.setattr(ConverterError, "__init__", lambda _, message: pytest.fail(message))

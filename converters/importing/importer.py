@@ -16,6 +16,7 @@ from jaxgraph.converters.importing.context import (
     Inline,
     Item,
     NeedsHost,
+    NeedsValue,
     Question,
 )
 from jaxgraph.converters.importing.known import KnownValues
@@ -33,6 +34,10 @@ from jaxgraph.limits import exhaustion
 
 class NodeError(Error):
     """An error that already names its node."""
+
+
+class ConverterError(NodeError):
+    """A stray exception in a converter: its own bug, or a check of the node that it lacks."""
 
 
 class Importer:
@@ -136,10 +141,16 @@ class Importer:
                     raise Error(f"its input {name!r} is not a tensor")
         try:
             return converter.function(context, *inputs, **converter.arguments(node))
-        except (ValueError, IndexError, ZeroDivisionError, OverflowError) as error:
-            # Arithmetic on shapes and attributes fails like this when they make no sense together.
+        except (Error, NeedsHost, NeedsValue):
+            raise
+        except Exception as error:
+            if converter.is_custom or exhaustion(error):
+                raise
             types = ", ".join(str(getattr(item, "type", "-")) for item in inputs)
-            raise Error(f"cannot be applied to ({types}): {error}") from error
+            raise ConverterError(
+                f"{node}: its converter failed on ({types}) with {type(error).__name__}: {error}. "
+                "This may be a bug in jaxgraph, and not a fault of the model."
+            ) from error
 
     def _bind_results(self, context: Context, results: tuple[Item, ...]) -> None:
         node = context.source

@@ -10,6 +10,7 @@ from jaxgraph.converters.importing.bodies import BodyImporter, require_fit
 from jaxgraph.converters.importing.context import Context
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
+from jaxgraph.converters.ops.elementwise import broadcasts_to
 from jaxgraph.converters.reading.source import SourceGraph
 from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
@@ -86,7 +87,7 @@ def _bias(
             filler = c.full((*mask.shape[:-1], missing), 0 if is_boolean else -np.inf, mask.dtype)
             mask = c.concat(mask, filler, axis=mask.rank - 1)
         scores = (*q.shape[:3], key_count)
-        fits = np.broadcast_shapes(mask.shape, scores) == scores
+        fits = broadcasts_to(mask, scores)
         c.require(fits, f"the mask {mask.type} does not broadcast to {list(scores)}")
         allowed, bias = ([mask], None) if is_boolean else ([], mask)
     first: Value | int = past

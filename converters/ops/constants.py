@@ -62,21 +62,22 @@ def range_(c: Context, start: Value, limit: Value, delta: Value, *, stash_type: 
     require_same_type(c, start, limit, delta)
     c.require(start.type.size == limit.type.size == delta.type.size == 1, "needs three scalars")
     count = _range_length(c, start, limit, delta)
+    c.require(math.isfinite(count), "its length is infinity or NaN")
     c.require(count >= 0, "delta is zero")
     is_narrow = start.type.is_float and start.dtype.itemsize < 4
-    steps = c.iota(size=count, dtype=numpy_dtype(stash_type) if is_narrow else start.dtype)
+    steps = c.iota(size=int(count), dtype=numpy_dtype(stash_type) if is_narrow else start.dtype)
     for op, operand, neutral in (("mul", delta, 1), ("add", start, 0)):
         if c.known(operand) != neutral:
             steps = c.emit(op, steps, c.as_type(c.reshaped(operand, ()), steps.dtype))
     return c.as_type(steps, start.dtype)
 
 
-def _range_length(c: Context, start: Value, limit: Value, delta: Value) -> int:
+def _range_length(c: Context, start: Value, limit: Value, delta: Value) -> float:
     """-1 if `delta` is zero. A stage depends on the length alone, not on where the range starts."""
     is_integer = start.type.is_integer
     if all(c.known(value) is not None for value in (start, limit, delta)):
         span, step = c.scalar(limit) - c.scalar(start), c.scalar(delta)
-        return max(-(-span // step) if is_integer else math.ceil(span / step), 0) if step else -1
+        return max(-(-span // step) if is_integer else np.ceil(span / step), 0) if step else -1
     wide = np.int64 if is_integer else np.float64
     start, limit, delta = (c.as_type(value, wide) for value in (start, limit, delta))
     span = c.sub(limit, start)
@@ -84,4 +85,4 @@ def _range_length(c: Context, start: Value, limit: Value, delta: Value) -> int:
         count = c.div(c.add(span, c.mod(c.neg(span), delta)), delta)
     else:
         count = c.ceil(c.div(span, delta))
-    return int(c.scalar(c.where(c.equal(delta, 0), -1, c.max(count, 0))))
+    return c.scalar(c.where(c.equal(delta, 0), -1, c.max(count, 0)))

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxgraph.converters.importing.bodies import BodyImporter, require_fit
 from jaxgraph.converters.importing.context import Context, Inline, Item, NeedsHost
+from jaxgraph.converters.importing.importer import ConverterError
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import crop
 from jaxgraph.converters.reading.parse import alias
 from jaxgraph.converters.reading.source import Declared, SourceGraph, walk
-from jaxgraph.errors import Error
+from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType
 
@@ -51,8 +53,8 @@ def _require_one(c: Context, role: str, value: Value | None, dtype: type) -> Non
 def _as_cond(c: Context, condition: Value, branches: Sequence[SourceGraph]) -> Values | None:
     importers = [BodyImporter(c, branch) for branch in branches]
     try:
-        results = [importer.call([]) for importer in importers]
-    except (NeedsHost, Error):  # a branch may be invalid for these shapes, and never be taken
+        results = [_attempt(importer, []) for importer in importers]
+    except NeedsHost:  # a branch may be invalid for these shapes, and never be taken
         return None
     types, other_types = ([value.type for value in values] for values in results)
     if types != other_types:
@@ -84,7 +86,8 @@ def loop(
     iteration = importer.glue.reshaped(importer.graph.add_input(_COUNTER), counter)
     inputs = [importer.graph.add_input(value.type) for value in state]
     # The body only runs while the condition holds.
-    again, *results = _step(importer, [iteration, importer.glue.full(running, True, bool)], inputs)
+    leading = [iteration, importer.glue.full(running, True, bool)]
+    again, *results = _attempt(importer, [*leading, *inputs])
     _require_one(c, "body's condition", again, bool)
     never_stops_early = _is_true(importer.glue, again)
     has_rows = len(results) > len(state)
@@ -113,10 +116,12 @@ def _is_true(c: Context, condition: Value | None) -> bool:
     return condition is None or bool(np.all(c.known(condition)))
 
 
-def _step(importer: BodyImporter, leading: list[Value], inputs: list[Value]) -> list[Value]:
+def _attempt(importer: BodyImporter, arguments: list[Value]) -> list[Value]:
     try:
-        return importer.call([*leading, *inputs])
-    except Error as error:  # the host raises it too, but only if the body ever runs
+        return importer.call(arguments)
+    except Error as error:  # it is raised again, but only if the subgraph ever runs
+        if isinstance(error, ConverterError):
+            warnings.warn(f"a subgraph waits for the run: {error}", PerformanceWarning, 2)
         raise NeedsHost(f"its body does not fit the first iteration's shapes: {error}") from None
 
 
@@ -188,6 +193,7 @@ def _batched_scan(
 ) -> Values:
     """Opset 8: everything has a batch axis in front, and each row may have its own length."""
     lengths, *tensors = inputs
+    c.require(count <= len(tensors) and tensors[-1].rank > 1, "needs [batch, length, ...] to scan")
     batch, longest = tensors[-1].shape[:2]
     c.require_nodes(batch * (1 + len(list(walk(body.nodes)))))
     c.copies *= batch

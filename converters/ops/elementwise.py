@@ -71,11 +71,14 @@ def require_same_type(c: Context, *values: Value) -> None:
     c.require(len({value.dtype for value in values}) == 1, f"the element types differ: {types}")
 
 
-def require_broadcast(c: Context, x: Value, to: Value) -> None:
+def broadcasts_to(x: Value, shape: tuple[int, ...]) -> bool:
     """Broadcasting in one direction only."""
-    pairs = zip(x.shape[::-1], to.shape[::-1], strict=False)
-    fits = x.rank <= to.rank and all(dim in (1, target) for dim, target in pairs)
-    c.require(fits, f"cannot broadcast {x.type} to {to.type}")
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    return x.rank <= len(shape) and all(dim in (1, target) for dim, target in pairs)
+
+
+def require_broadcast(c: Context, x: Value, to: Value) -> None:
+    c.require(broadcasts_to(x, to.shape), f"cannot broadcast {x.type} to {to.type}")
 
 
 @converts(*_UNARY)

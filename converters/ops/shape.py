@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
-
-import numpy as np
 
 from jaxgraph.converters.importing.context import Context, Item, NeedsHost
 from jaxgraph.converters.importing.importer import is_on_host
@@ -84,7 +83,11 @@ def transpose(c: Context, x: Value, *, perm: Sequence[int] | None = None) -> Val
 
 @converts("Expand")
 def expand(c: Context, x: Value, shape: Value) -> Value:
-    return c.broadcast(x, shape=np.broadcast_shapes(x.shape, tuple(c.ints(shape))))
+    sizes = c.ints(shape)
+    pairs = list(itertools.zip_longest(x.shape[::-1], sizes[::-1], fillvalue=1))[::-1]
+    fits = all(new >= 0 and (old == new or 1 in (old, new)) for old, new in pairs)
+    c.require(fits, f"cannot broadcast {x.type} with {sizes}")
+    return c.broadcast(x, shape=[new if old == 1 else old for old, new in pairs])
 
 
 @converts("Concat")

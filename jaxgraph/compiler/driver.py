@@ -90,7 +90,7 @@ class Compiler:
             try:
                 compilation = Compilation(self.source, self.interface, types, stages)
             except NodeError as error:
-                raise Error(f"{conflicts} {error}".strip()) from error.__cause__
+                raise type(error)(f"{conflicts} {error}".strip()) from error.__cause__
             if conflicts:
                 warnings.warn(conflicts, stacklevel=5)
             return compilation

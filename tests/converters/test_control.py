@@ -208,3 +208,9 @@ STEP = "body = b (i, go, s) => (go, t) { t = Neg(s) }"
 def test_bad_control_flow_is_refused(nodes, complaint):
     with pytest.raises(jaxgraph.Error, match=f"node 'it' .*{complaint}"):
         jaxgraph.load(model(nodes)).run(feed())
+
+
+def test_a_scan_of_opset_8_needs_a_batch_axis():
+    text = 'g (float[2] x) => (y) { y = Scan<num_scan_inputs = 1, body = b (p) => (p) {}>("", x) }'
+    with pytest.raises(jaxgraph.Error, match=r"needs \[batch, length"):
+        jaxgraph.load(parse(text, opset=8)).compile()

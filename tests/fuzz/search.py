@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import jaxgraph
+from jaxgraph.converters.importing.importer import ConverterError
 from tests.fuzz import targets
 
 _SECONDS_TO_HANG = 120
@@ -32,6 +33,8 @@ def search(target, seeds):
         try:
             attempt(target, seed)
             print("accepted")
+        except ConverterError as error:
+            print("FINDING", f"{_place(error.__cause__)} {error.__cause__!r:.200}")
         except jaxgraph.Error:
             print("refused")
         except Exception as error:

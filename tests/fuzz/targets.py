@@ -120,7 +120,7 @@ def use(source, rng):
     """XLA takes far longer than the import, so only some mutants get that far."""
     model = jaxgraph.load(source)
     repr(model)
-    model._require_support()
+    model._compiler.require_support()
     feed, _ = examples.complete(model._compiler.interface, {})
     if rng.random() < 0.15:
         program = model.compile(feed)

@@ -70,6 +70,8 @@ def test_eye_like(attributes):
         ("Range", ints(0, 5, 0), "delta is zero"),
         ("Range", [*map(Fixed, np.float32([0, 5, 0]))], "delta is zero"),
         ("Range", np.float32([0, np.inf, 1]), "infinity"),
+        ("Range", [*map(Fixed, np.float32([0, np.inf, 1]))], "infinity"),
+        ("Range", [*map(Fixed, np.float32([0, np.nan, 1]))], "NaN"),
         ("Range", [ints(0, 1), *ints(5, 1)], "scalars"),
         ("ConstantOfShape", [ints(2, -1)], "negative"),
         ("EyeLike", [floats(3)], "needs a matrix"),
