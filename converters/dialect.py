@@ -19,7 +19,7 @@ from jaxgraph.converters.reading.source import SourceNode, walk
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 from jaxgraph.limits import DEFAULT_LIMITS, Limits
-from jaxgraph.ops.custom import BoundFunction
+from jaxgraph.ops.control import BoundFunction
 
 NO_LOWERING = "the op has no lowering to XLA"
 
@@ -50,14 +50,7 @@ class Dialect:
 
     def place(self, node: SourceNode) -> str:
         """Where the node's op runs, in the manual's words."""
-        converter = self.converter(node)
-        return (
-            "host"
-            if converter is _HOST
-            else "XLA, expanded"
-            if converter is _FUNCTION_BODY
-            else "XLA"
-        )
+        return {_HOST: "host", _FUNCTION_BODY: "XLA, expanded"}.get(self.converter(node), "XLA")
 
     def converted_ops(self) -> list[tuple[str, str]]:
         return list(self._converters)

@@ -11,17 +11,8 @@ from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites.engine import driver
 from jaxgraph.rewrites.engine.rules import HALF_TYPES, Rule, RuleContext
-from jaxgraph.rewrites.recognize import activations, attention, group_norm, norms, rotary
-from jaxgraph.rewrites.simplify import (
-    algebra,
-    cleanup,
-    dots,
-    loops,
-    quantized,
-    scales,
-    shapes,
-    slices,
-)
+from jaxgraph.rewrites.recognize import activations, attention, norms, rotary
+from jaxgraph.rewrites.simplify import algebra, cleanup, dots, loops, quantized, scales, shapes
 from jaxgraph.rewrites.targets import cpu, gpu, layout, precision
 
 Rules = tuple[Rule, ...]
@@ -84,9 +75,9 @@ _RECOGNITION: Rules = (
     norms.norm_without_casts,
     norms.recognize_rms_norm,
     norms.rms_norm_scale,
-    group_norm.group_norm_from_instance_norm,
-    group_norm.group_norm_from_layer_norm,
-    group_norm.group_norm_affine,
+    norms.group_norm_from_instance_norm,
+    norms.group_norm_from_layer_norm,
+    norms.group_norm_affine,
     activations.recognize_gelu,
     activations.recognize_quick_gelu,
     activations.recognize_silu,
@@ -107,12 +98,12 @@ _ALGEBRA: Rules = (
     algebra.negated_condition,
     algebra.absorb_broadcast,
     algebra.merge_casts,
-    slices.merge_slices,
-    slices.slice_of_concat,
-    slices.concat_of_split,
-    slices.split_of_concat,
-    slices.drop_empty_parts,
-    slices.pad_into_window,
+    shapes.merge_slices,
+    shapes.slice_of_concat,
+    shapes.concat_of_split,
+    shapes.split_of_concat,
+    shapes.drop_empty_parts,
+    shapes.pad_into_window,
     scales.scale_after_product,
     scales.scale_before_product,
     scales.add_into_conv_bias,

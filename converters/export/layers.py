@@ -163,15 +163,8 @@ def group_norm(
 ) -> Value:
     if channels_last:  # as in a model from TensorFlow
         perm = (0, x.rank - 1, *range(1, x.rank - 1))
-        y = group_norm(
-            e,
-            e.transpose(x, perm=perm),
-            scale,
-            bias,
-            groups=groups,
-            epsilon=epsilon,
-            channels_last=False,
-        )
+        x = e.transpose(x, perm=perm)
+        y = e.group_norm(x, scale, bias, groups=groups, epsilon=epsilon, channels_last=False)
         return e.transpose(y, perm=invert(perm))
     batch, channels, *spatial = x.shape
     if bias and spatial and x.dtype != np.float64 and len({v.dtype for v in e.root.inputs}) == 1:

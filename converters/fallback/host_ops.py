@@ -32,10 +32,8 @@ class CategoryMapper(OpRun):
     ) -> Any:
         to_text = x.dtype == np.int64
         keys, values = (cats_int64s, cats_strings) if to_text else (cats_strings, cats_int64s)
-        table, default = (
-            dict(zip(keys, values, strict=True)),
-            default_string if to_text else default_int64,
-        )
+        table = dict(zip(keys, values, strict=True))
+        default = default_string if to_text else default_int64
         mapped = [table.get(item, default) for item in x.reshape(-1).tolist()]
         return (np.array(mapped, object if to_text else np.int64).reshape(x.shape),)
 

@@ -20,8 +20,8 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
-from jaxgraph.converters.reading.protos import attribute_value
 from jaxgraph.converters.reading.source import SourceNode
+from jaxgraph.converters.reading.tensors import attribute_value
 from jaxgraph.errors import Error
 from jaxgraph.limits import Limits
 

@@ -1,7 +1,8 @@
-"""Convolutions, and the geometry of any sliding window."""
+"""Convolutions, Col2Im, and the geometry of any sliding window."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.activation import fused_activation
 from jaxgraph.converters.ops.normalization import widened
 from jaxgraph.ir.graph import Value
+from jaxgraph.ops.convolution import window_counts
 
 Ints = Sequence[int] | None
 
@@ -161,3 +163,54 @@ def causal_conv_with_state(
         y = widened(c, y)
         y = c.mul(y, c.sigmoid(y))
     return c.as_type(y, x.dtype), present
+
+
+@converts("Col2Im")
+def col2im(
+    c: Context,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    pads: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+) -> Value:
+    spatial, window = tuple(c.ints(image_shape)), tuple(c.ints(block_shape))
+    attrs = window_attributes(c, spatial, window, "NOTSET", pads, strides, dilations)
+    count = math.prod(window_counts(spatial, window, **attrs))
+    fits = x.rank == 3 and x.shape[1] % math.prod(window) == 0 and x.shape[2] == count
+    c.require(fits, f"{x.type} does not hold {count} blocks of {list(window)}")
+    return c.col2im(x, spatial=spatial, window=window, **attrs)
+
+
+@converts("DeformConv")
+def deform_conv(
+    c: Context,
+    x: Value,
+    kernel: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+) -> Value:
+    (batch, channels), spatial = x.shape[:2], x.shape[2:]
+    window = kernel_window(c, x, kernel, bias, kernel_shape, kernel.shape[0])
+    fits = channels == kernel.shape[1] * group and kernel.shape[0] % group == 0
+    c.require(fits, f"the kernel {kernel.type} in {group} groups does not fit {x.type}")
+    c.require(offset_group > 0 and channels % offset_group == 0, "offset_group does not fit")
+    attrs = window_attributes(c, spatial, window, "NOTSET", pads, strides, dilations)
+    counts, taps = window_counts(spatial, window, **attrs), offset_group * math.prod(window)
+    mask = c.full((batch, taps, *counts), 1, x.dtype) if mask is None else mask
+    for name, value, depth in (("offsets", offsets, taps * len(spatial)), ("mask", mask, taps)):
+        shape = (batch, depth, *counts)
+        c.require(value.shape == shape, f"the {name} must be {list(shape)}, not {value.type}")
+    return c.deform_conv(
+        x, kernel, offsets, mask, bias, **attrs, groups=group, offset_groups=offset_group
+    )

@@ -11,11 +11,7 @@ from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, window_attributes
 from jaxgraph.converters.ops.elementwise import require_broadcast
 from jaxgraph.converters.ops.linalg import transposed
-from jaxgraph.converters.ops.quantization import (
-    dynamic_quantize_linear,
-    per_tensor,
-    zero_point_of,
-)
+from jaxgraph.converters.ops.quantization import dynamic_quantize_linear, per_tensor, zero_point_of
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.integer_products import centered_conv, centered_matmul
 

@@ -9,6 +9,7 @@ from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, window_attributes, window_steps
 from jaxgraph.converters.ops.normalization import widened
 from jaxgraph.ir.graph import Value
+from jaxgraph.ops.convolution import window_counts
 
 
 @converts("MaxPool")
@@ -48,21 +49,16 @@ def average_pool(
 ) -> Value:
     geometry = x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations
     attrs = window_attributes(c, *geometry, ceil_mode)
-    for axis, taps in enumerate(kernel_shape):  # the lowering counts each window's taps in NumPy
-        span = (taps - 1) * attrs["dilations"][axis] + 1
-        windows = (x.shape[2 + axis] + sum(attrs["pads"][axis]) - span) // attrs["strides"][
-            axis
-        ] + 1
-        c.require_room("a table of its taps", (windows, taps), "int64")
+    window = tuple(kernel_shape)
+    for table in zip(window_counts(x.shape[2:], window, **attrs), window, strict=True):
+        c.require_room("a table of its taps", table, "int64")  # the lowering counts them in NumPy
     if not count_include_pad:
         counted = [(0, 0)] * len(kernel_shape)
     elif auto_pad.startswith("SAME"):
         counted = attrs["pads"]
     else:  # as in ONNX Runtime and PyTorch, what ceil_mode adds does not count
         _, _, counted = window_steps(c, *geometry)
-    return c.average_pool(
-        x, window=kernel_shape, **attrs, counted_pads=counted, channels_last=False
-    )
+    return c.average_pool(x, window=window, **attrs, counted_pads=counted, channels_last=False)
 
 
 @converts("LpPool")

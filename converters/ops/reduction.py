@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxgraph.converters.importing.context import Context
 from jaxgraph.converters.importing.registry import converts
-from jaxgraph.converters.ops.padding import pad_or_crop
+from jaxgraph.converters.ops.shape import pad_or_crop
 from jaxgraph.ir.graph import Value
 
 # Over no axes, these return their operand.

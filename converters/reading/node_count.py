@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 from onnx import AttributeProto
 
-from jaxgraph.converters.reading.protos import FunctionKey, callee, text
+from jaxgraph.converters.reading.tensors import FunctionKey, callee, text
 from jaxgraph.errors import Error
 from jaxgraph.limits import Limits, exceeded
 

@@ -17,17 +17,19 @@ from onnx import AttributeProto
 
 from jaxgraph.converters.reading.lineage import LEDGER_KEY, read_ledger, read_lineage
 from jaxgraph.converters.reading.node_count import require_depth, require_within_limits
-from jaxgraph.converters.reading.protos import (
+from jaxgraph.converters.reading.source import SourceGraph, SourceModel, SourceNode, in_order
+from jaxgraph.converters.reading.tensors import (
     FunctionKey,
+    TensorReader,
+    as_constant,
     attribute_value,
     bound_attributes,
     callee,
+    declared_type,
     domain_name,
     opset_versions,
     text,
 )
-from jaxgraph.converters.reading.source import SourceGraph, SourceModel, SourceNode, in_order
-from jaxgraph.converters.reading.tensors import TensorReader, as_constant, declared_type
 from jaxgraph.errors import Error
 from jaxgraph.ir.ledger import Ledger
 from jaxgraph.limits import Limits

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import debugging, inspecting, running, writing
+from jaxgraph.cli import inspecting, running, writing
 from jaxgraph.cli.console import notice, show
 from jaxgraph.errors import Error
 
@@ -25,8 +25,8 @@ for _command in (
     running.profile,
     inspecting.diff,
     running.diagnose,
-    debugging.dump,
-    debugging.verify,
+    running.dump,
+    running.verify,
     inspecting.rules,
     writing.optimize,
 ):

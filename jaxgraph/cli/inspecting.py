@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import jaxgraph
-from jaxgraph.cli import console, outputs
+from jaxgraph.cli import console
 from jaxgraph.cli.running import ModelFile
-from jaxgraph.cli.settings import Settings, with_settings
+from jaxgraph.cli.settings import Settings, spare, with_settings
 from jaxgraph.errors import Error
 from jaxgraph.util import atomic
 
@@ -66,7 +66,7 @@ def kernels(
     """List XLA's kernels, each with its ONNX nodes."""
     from jaxgraph.views import tables
 
-    outputs.check([save], subject, settings)
+    settings.check_outputs([save], subject)
     source_map = _source_map(subject, settings)
     console.show(tables.kernels(source_map.kernels(pattern)))
     if save is not None:
@@ -93,14 +93,14 @@ def annotate(
     ] = None,
 ) -> None:
     """Put the ONNX names on each instruction of a dump."""
-    outputs.spare([output], [hlo, source_map])
+    spare([output], [hlo, source_map])
     result = jaxgraph.annotate(_stdin() if str(hlo) == "-" else hlo, source_map)
     if isinstance(result, str):
         return console.show(result) if output is None else atomic.write_text(output, result)
     if output is None:
         return console.show("\n".join(f"// {name}\n{each}" for name, each in result.items()))
     files = {name.removesuffix(".gz"): atomic.encoded(each) for name, each in result.items()}
-    outputs.spare((output / name for name in files), hlo.iterdir())
+    spare((output / name for name in files), hlo.iterdir())
     atomic.write_folder(output, files)
     console.notice(f"wrote {len(files)} files to {output}")
 

@@ -1,8 +1,10 @@
-"""The commands that run a model."""
+"""The commands that run a model: for its results, its times, or its faults."""
 
 from __future__ import annotations
 
 import enum
+import os
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +12,12 @@ import typer
 from typer import Argument, Option
 
 import jaxgraph
-from jaxgraph.cli import outputs
 from jaxgraph.cli.console import notice, show
-from jaxgraph.cli.settings import Settings, with_settings
+from jaxgraph.cli.settings import Settings, spare, with_settings
 
 ModelFile = Annotated[Path, Argument(help="An ONNX file.", show_default=False)]
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 
 
 class Grouping(enum.StrEnum):
@@ -62,7 +65,7 @@ def run(
     from jaxgraph.debug import archive
     from jaxgraph.views import tables
 
-    outputs.check([output], model, settings)
+    settings.check_outputs([output], model)
     program, feed = settings.compile(model)
     results = program.run(feed)
     show(tables.outputs(results))
@@ -84,7 +87,7 @@ def profile(
     """Measure each kernel's time, by ONNX name."""
     from jaxgraph.views import tables
 
-    outputs.check([json, csv, perfetto], model, settings)
+    settings.check_outputs([json, csv, perfetto], model)
     program, feed = settings.compile(model)
     measured = program.profile(feed, runs=runs)
     show(tables.profile(measured, by.value, top))
@@ -114,4 +117,63 @@ def diagnose(
     if diagnosis.error or diagnosis.xla_fraction < min_xla_fraction:
         reason = "it cannot run" if diagnosis.error else diagnosis.summary
         notice(f"failed --min-xla-fraction {min_xla_fraction}: {reason}")
+        raise typer.Exit(1)
+
+
+@with_settings
+def dump(
+    model: ModelFile,
+    settings: Settings,
+    pattern: Annotated[str | None, Argument(help="A glob for a node's or a result's name.")] = None,
+    op_type: Annotated[str | None, Option(help="Only nodes of this op type.")] = None,
+    save: Annotated[Path | None, Option(help="Write these nodes' tensors as .npz.")] = None,
+    json: AsJson = False,
+) -> None:
+    """Show the statistics of each node's tensors, and the node that first makes a NaN."""
+    from jaxgraph.views import tables
+
+    settings.check_outputs([save], model)
+    program, feed = settings.compile(model)
+    result = program.dump(feed, pattern, op_type=op_type, save=save)
+    if json:
+        show(dumps(result.to_dict()))
+    else:
+        show(tables.dump(result))
+        show(f"\n{result}")
+
+
+@with_settings
+def verify(
+    model: ModelFile,
+    settings: Settings,
+    reference: Annotated[
+        str | None, Option(help="onnxruntime, unoptimized, an .npz file or a test_data_set folder.")
+    ] = None,
+    tolerance: Annotated[float | None, Option(help="Default: by the outputs' types.")] = None,
+    reproduce: Annotated[
+        Path | None, Option(help="On a mismatch, write the guilty nodes to this folder.")
+    ] = None,
+    json: AsJson = False,
+) -> None:
+    """Compare with a reference, and name the node and the cause of a mismatch. Then exit with 1."""
+    from jaxgraph.views import tables
+
+    spare([reproduce and reproduce / "model.onnx"], [model])
+    loaded = settings.load(model)
+    loaded.require_support()
+    has_inputs = reference is not None and os.path.isdir(reference) and not settings.input
+    feed = None if has_inputs else settings.feed(loaded)
+    result = jaxgraph.Model(loaded).verify(
+        feed, reference=reference, tolerance=tolerance, progress=notice, **settings.options
+    )
+    if json:
+        show(dumps(result.to_dict()))
+    else:
+        show(tables.verification(result))
+        show(f"\n{result.explanation}")
+    if reproduce is not None and result.first_divergence is not None:
+        notice(f"Wrote {result.reproduce(reproduce)}, which fails in the same way.")
+    elif reproduce is not None:
+        notice(f"Wrote nothing to {reproduce}: no node was found to diverge.")
+    if not result.ok:
         raise typer.Exit(1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +15,7 @@ from typer import Option
 import jaxgraph
 from jaxgraph.cli.console import notice
 from jaxgraph.errors import Error
+from jaxgraph.util import atomic
 
 if TYPE_CHECKING:
     from jaxgraph import Program
@@ -81,6 +82,21 @@ class Settings:
     @property
     def dims(self) -> dict[str, int]:
         return {name: _integer(size, name) for name, size in _pairs(self.dim, "--dim")}
+
+    @property
+    def input_files(self) -> list[Path]:
+        """Both readings of each `[NAME=]FILE`."""
+        items = self.input or ()
+        return [Path(file) for item in items for file in (item, item.partition("=")[2]) if file]
+
+    def check_outputs(self, outputs: Iterable[Path | None], model: Path) -> None:
+        """Checks the files that a command is to write, before it spends any time."""
+        paths = [path for path in outputs if path is not None]
+        spare(paths, [model, *self.input_files])
+        for index, path in enumerate(paths):
+            atomic.require_writable(path)
+            if os.path.realpath(path) in map(os.path.realpath, paths[:index]):
+                raise Error(f"{path} is given for two outputs")
 
     def given(self, compiler: Compiler) -> dict[str, Any]:
         """The arrays and shapes on the command line."""
@@ -171,3 +187,18 @@ def _read_arrays(path: Path, name: str, inputs: list[str]) -> dict[str, Any]:
     if not name:
         raise Error(f"say which input {path} is, as NAME={path}: the model takes {inputs}")
     return {name: content}
+
+
+def spare(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """No output may be an input, under whatever name."""
+    taken = {_identity(path) for path in inputs} - {None}
+    for path in outputs:
+        if _identity(path) in taken:
+            raise Error(f"{path} is an input, which this command never overwrites")
+
+
+def _identity(path: Path | None) -> tuple[int, int] | None:
+    if path is None or not os.path.exists(path):
+        return None
+    status = path.stat()
+    return status.st_dev, status.st_ino

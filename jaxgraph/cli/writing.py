@@ -7,10 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxgraph.cli import outputs
 from jaxgraph.cli.console import show
 from jaxgraph.cli.running import ModelFile
-from jaxgraph.cli.settings import Settings, with_settings
+from jaxgraph.cli.settings import Settings, spare, with_settings
 from jaxgraph.util import atomic
 
 
@@ -25,7 +24,7 @@ def optimize(
     """Write the optimized graph as ONNX, for fixed shapes and with the original names."""
     from jaxgraph.interop.onnx_export import export
 
-    outputs.spare([output], outputs.input_files(settings))
+    spare([output], settings.input_files)
     atomic.require_writable(output)
     compiler = settings.load(model)
     types = compiler.signature(settings.feed(compiler))
@@ -48,7 +47,7 @@ def report(
     runs: Annotated[int, Option(min=1, help="How many runs the profile averages.")] = 5,
 ) -> None:
     """Write one HTML file that links the ONNX nodes, the IR, StableHLO and XLA's HLO."""
-    outputs.check([output], model, settings)
+    settings.check_outputs([output], model)
     if profile:
         program, feed = settings.compile(model)
         program.report(output, profile=program.profile(feed, runs=runs))

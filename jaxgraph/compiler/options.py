@@ -51,10 +51,7 @@ class Options:
     ) -> Options:
         """`partition` finds the model's tensors that the patterns match."""
         if not (precision is None or (isinstance(precision, str) and precision in _PRECISIONS)):
-            choices, near = (
-                ", ".join(map(repr, _PRECISIONS)),
-                did_you_mean(str(precision), _PRECISIONS),
-            )
+            choices, near = ", ".join(map(repr, _PRECISIONS)), did_you_mean(precision, _PRECISIONS)
             raise Error(f"the precision {precision!r} is not one of {choices}.{near}")
         keep = _patterns(keep_float32)
         if not isinstance(seed, int | None):

@@ -11,7 +11,7 @@ from jaxgraph.compiler.build import build, executable_of
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.converters.importing.frontier import DataType, gather, select
 from jaxgraph.errors import Error
-from jaxgraph.interop.refusals import refuse, require_one_stage
+from jaxgraph.interop.jax_function import refuse, require_one_stage
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.folding import evaluate
@@ -26,11 +26,8 @@ def export(compilation: Compilation) -> jax.export.Exported:
     from jax._src import config
 
     start, types, options = compilation.start, compilation.types, compilation.options
-    dialect, partitioning, platform = (
-        compilation.stages.dialect,
-        options.partitioning,
-        options.target.platform,
-    )
+    dialect = compilation.stages.dialect
+    partitioning, platform = options.partitioning, options.target.platform
     require_one_stage(compilation.first.imported, start.outputs, dialect)
     stage = build(start, types, dialect, options, "export")
     executable = executable_of(stage, options, compilation.stages.store)

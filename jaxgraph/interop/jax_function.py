@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxgraph.compiler import examples
 from jaxgraph.compiler.build import build
 from jaxgraph.compiler.inputs import Interface
 from jaxgraph.compiler.options import Options
-from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.dialect import NO_LOWERING, Dialect
 from jaxgraph.converters.importing.frontier import (
     DataType,
     Frontier,
@@ -23,10 +23,9 @@ from jaxgraph.converters.importing.frontier import (
     select,
     types_of,
 )
-from jaxgraph.converters.reading.source import SourceGraph
+from jaxgraph.converters.reading.source import SourceGraph, SourceNode
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.interop import trainable
-from jaxgraph.interop.refusals import require_lowerings, require_one_stage
 from jaxgraph.ir.constants import Initializer
 from jaxgraph.ir.edit import replace
 from jaxgraph.ir.graph import Node
@@ -105,8 +104,8 @@ class PureFunction:
         try:
             inputs, _ = examples.complete(self._interface, {}, is_blank=True)
             stage = import_stage(*self._start(types_of(inputs)), {}, self._dialect)
-        except Error:
-            require_lowerings(self._graph.nodes, self._dialect)
+        except Error:  # this much can be told without shapes
+            refuse(_without_lowering(self._graph.nodes, self._dialect))
         else:
             require_one_stage(stage, self._graph.outputs, self._dialect)
 
@@ -155,3 +154,20 @@ def _check_key(key: Any, random_nodes: list[Node]) -> None:
     ids = dict.fromkeys(id for node in random_nodes for id in node.symbols.working)
     names = ", ".join(map(repr, list(ids)[:5]))
     raise Error(f"the model has random ops, such as {names}: pass key=jax.random.key(...)")
+
+
+def require_one_stage(stage: ImportedStage, outputs: Iterable[str], dialect: Dialect) -> None:
+    """Names every node at which the first stage ends, and the later ones that have no lowering."""
+    causes = [f"{node.source}: {node.reason}" for node in stage.host_nodes]
+    causes += [f"node {id!r}: a shape depends on data" for id in dict(list(stage.questions))]
+    causes += _without_lowering(stage.rest.nodes if stage.rest else (), dialect)
+    refuse(causes or [f"output {x!r} holds strings" for x in outputs if x not in stage.results])
+
+
+def refuse(causes: list[str]) -> None:
+    if causes:
+        raise Error(f"the model is not one JAX function: {'; '.join(causes)}")
+
+
+def _without_lowering(nodes: Iterable[SourceNode], dialect: Dialect) -> list[str]:
+    return [f"{node}: {NO_LOWERING}" for node in nodes if dialect.place(node) == "host"]

@@ -49,10 +49,8 @@ def export(
         if name != utf8(name):
             raise Error(f"cannot export the name {name!r}, which is not UTF-8")
     types, defaults = _inputs(source, types)
-    start, check = (
-        Frontier.of(source.graph, types),
-        functools.partial(_require_whole, defaults=defaults),
-    )
+    start = Frontier.of(source.graph, types)
+    check = functools.partial(_require_whole, defaults=defaults)
     stage = build(start, types, OpaqueDialect(dialect), options, "to_onnx", after_import=check)
     graph = stage.graph
     rule_count = len(graph.ledger.applications)

@@ -10,10 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops.axes import (
-    along,
-    lowest,
-)
+from jaxgraph.ops.axes import along, lowest
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.registry import OPS, Array, Namespace, op, portable_op
 

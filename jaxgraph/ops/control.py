@@ -1,7 +1,7 @@
-"""Control flow. The last `captures` operands are values from outside that the bodies read.
+"""Ops that call something: control flow, and a JAX function of the user's.
 
 A body arrives as a function from its inputs to a tuple of its outputs. It is told the iteration,
-so that random ops in it draw afresh.
+so that random ops in it draw afresh. The last `captures` operands are what it reads from outside.
 """
 
 # These ops are traced with `jit` enabled. `ops.loops` would cost Python's frames at each nesting.
@@ -9,8 +9,11 @@ so that random ops in it draw afresh.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -79,3 +82,27 @@ def scan(
 
 def _split(values: tuple[Array, ...], count: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     return values[:count], values[count:]
+
+
+@dataclass(frozen=True, eq=False)
+class BoundFunction:
+    """The user's function with one node's attributes, which need not be hashable."""
+
+    function: Callable[..., Any]
+    attrs: Mapping[str, Any]
+    present: tuple[bool, ...]  # for each of the node's inputs
+
+    def __str__(self) -> str:
+        return getattr(self.function, "__name__", "function")
+
+    def __repr__(self) -> str:
+        # A recipe's digest holds this, so it must tell any two apart.
+        return f"{self}@{id(self)}"
+
+
+@op(product=True)
+def custom(*operands: Array, function: BoundFunction) -> Any:
+    given = iter(operands)
+    inputs = [next(given) if is_present else None for is_present in function.present]
+    with jax.disable_jit(False):  # or the function's loops would unroll
+        return function.function(*inputs, **function.attrs)

@@ -14,12 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_float
-from jaxgraph.ops.axes import (
-    Axes,
-    Shape,
-    aligned,
-    zero,
-)
+from jaxgraph.ops.axes import Axes, Shape, aligned, zero
 from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.registry import Array, op
 

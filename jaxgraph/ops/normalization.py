@@ -8,12 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgraph.ops.axes import (
-    Axes,
-    Shape,
-    along,
-    zero,
-)
+from jaxgraph.ops.axes import Axes, Shape, along, zero
 from jaxgraph.ops.convolution import over_all_axes, per_channel
 from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op

@@ -12,11 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops.axes import (
-    highest,
-    lowest,
-    zero,
-)
+from jaxgraph.ops.axes import highest, lowest, zero
 from jaxgraph.ops.convolution import Ints, Pads, over_all_axes, windows
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.registry import Array, op

@@ -10,15 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_integer
-from jaxgraph.ops.axes import (
-    Shape,
-    along,
-    highest,
-    lowest,
-    one,
-    reduces,
-    zero,
-)
+from jaxgraph.ops.axes import Shape, along, highest, lowest, one, reduces, zero
 from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 

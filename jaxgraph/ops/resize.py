@@ -10,12 +10,7 @@ import math
 
 import numpy as np
 
-from jaxgraph.ops.axes import (
-    Axes,
-    Shape,
-    aligned,
-    resizes,
-)
+from jaxgraph.ops.axes import Axes, Shape, aligned, resizes
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 _TIE = 1e-6  # as in ONNX Runtime, a fraction this close to a half is one, but for rounding

@@ -12,11 +12,7 @@ from jax import lax
 
 from jaxgraph.ir.types import is_float
 from jaxgraph.ops import loops
-from jaxgraph.ops.axes import (
-    highest,
-    lowest,
-    reduces,
-)
+from jaxgraph.ops.axes import highest, lowest, reduces
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 

@@ -7,14 +7,7 @@ import itertools
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops.axes import (
-    Axes,
-    Shape,
-    aligned,
-    along,
-    makes,
-    resizes,
-)
+from jaxgraph.ops.axes import Axes, Shape, aligned, along, makes, resizes
 from jaxgraph.ops.elementwise import require_one_type
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 

@@ -95,11 +95,12 @@ def test_declines(nodes, rule, reason):
     assert reason in declined(rewritten(nodes))[rule]
 
 
-def test_a_group_norm_with_its_channels_last_is_exported():
+@pytest.mark.parametrize("op", ["Mul", "Add"])  # with a bias, it is ONNX's own op
+def test_a_group_norm_with_its_channels_last_is_exported(op):
     graph = rewritten(
-        """g = Reshape(x, regrouped) m = ReduceMean<axes = [1, 3]>(g) c = Sub(g, m) s = Mul(c, c)
+        f"""g = Reshape(x, regrouped) m = ReduceMean<axes = [1, 3]>(g) c = Sub(g, m) s = Mul(c, c)
         v = ReduceMean<axes = [1, 3]>(s) p = Add(v, epsilon) r = Sqrt(p) n = Div(c, r)
-        back = Reshape(n, same) y = Mul(back, columns)"""
+        back = Reshape(n, same) y = {op}(back, columns)"""
     )
     assert "group_norm_affine" in fired(graph)
 

@@ -5,13 +5,7 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from tests.gpu_hlo import (
-    HAS_CUDNN,
-    between_convolutions,
-    library_calls,
-    moved_weights,
-    needs_cudnn,
-)
+from tests.gpu_hlo import HAS_CUDNN, between_convolutions, library_calls, moved_weights, needs_cudnn
 from tests.graphs import declined
 from tests.provenance.audit import faults
 from tests.provenance.networks import compiled, residual

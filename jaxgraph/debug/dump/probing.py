@@ -17,7 +17,7 @@ from jaxgraph.debug.dump.recorder import Recorder
 from jaxgraph.debug.dump.records import Dump
 from jaxgraph.debug.interpreter import statistics
 from jaxgraph.debug.interpreter.def_use import DefUse, Key, describe
-from jaxgraph.debug.interpreter.nonfinite import NonFiniteOrigin, nonfinite_origins
+from jaxgraph.debug.interpreter.statistics import NonFiniteOrigin, nonfinite_origins
 from jaxgraph.debug.interpreter.stepping import Kernels, Keys, Layouts, Observation, on_host
 from jaxgraph.debug.interpreter.trials import Bench, without_rules
 from jaxgraph.errors import Error, did_you_mean

@@ -13,7 +13,7 @@ from jaxgraph.compiler.stages import Stage
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.debug.interpreter import statistics
 from jaxgraph.debug.interpreter.def_use import Iteration, known_id
-from jaxgraph.debug.interpreter.nonfinite import nonfinite_origins
+from jaxgraph.debug.interpreter.statistics import nonfinite_origins
 from jaxgraph.debug.interpreter.stepping import Keys, on_host
 from jaxgraph.debug.interpreter.trials import Bench, Trial, first_true
 from jaxgraph.debug.tolerance import Tolerance, compare

@@ -1,20 +1,29 @@
 """The explorer: one HTML page that links the ONNX nodes, the IR, StableHLO and XLA's HLO.
 
-`listings` makes the panes' lines, `redaction` keeps weights and paths out of them, `document`
-gathers all that the page knows, and `page` puts it between the styles and the scripts.
+`listings` makes the panes' lines, `redaction` keeps weights and paths out of them, and `document`
+gathers all that the page knows. What comes from the model is escaped, or is JSON that never runs.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any
+
+import jinja2
 
 from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.provenance.profile import Profile
 from jaxgraph.util import atomic
-from jaxgraph.views.explorer import page
 from jaxgraph.views.explorer.document import document
 
-if TYPE_CHECKING:
-    from jaxgraph.provenance.profile import Profile
+# In the order in which they build on each other.
+_SCRIPTS = ("elements", "program", "selection", "rows", "pane", "tree", "story", "flame", "main")
+
+_templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+_templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 class Report:
@@ -27,14 +36,35 @@ class Report:
         return f"<Report of {self._summary}, {len(self._html) / 1e6:.1f} MB>"
 
     def _repr_html_(self) -> str:
-        return page.framed(self._html)
+        """The page in a frame of its own origin, apart from the notebook and from other reports."""
+        return _templates.from_string(_read("frame.html")).render(html=self._html)
 
 
 def report(
     compilation: Compilation, path: atomic.PathLike | None, profile: Profile | None
 ) -> Report:
     content = document(compilation, profile)
-    html = page.render(content)
+    html = render(content)
     if path is not None:
         atomic.write_text(path, html)
     return Report(html, content["summary"])
+
+
+def render(document: Mapping[str, Any]) -> str:
+    style = _read("page.css") + _read("views.css")
+    script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    # Nothing can be fetched, and no script or style applies but these two.
+    policy = (
+        f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    template = _templates.from_string(_read("page.html"))
+    return template.render(document=document, style=style, script=script, policy=policy)
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

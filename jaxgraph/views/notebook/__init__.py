@@ -3,8 +3,7 @@
 from typing import Any
 
 from jaxgraph.views.drawing import draw
-from jaxgraph.views.notebook.cards import card_of, table_of
-from jaxgraph.views.notebook.rendering import render
+from jaxgraph.views.notebook.cards import card_of, render, table_of
 from jaxgraph.views.plotting import plot
 
 __all__ = ["draw", "plot", "to_html", "to_pandas"]
