@@ -12,7 +12,16 @@ from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites.engine import driver
 from jaxgraph.rewrites.engine.rules import HALF_TYPES, Rule, RuleContext
 from jaxgraph.rewrites.recognize import activations, attention, norms, rotary
-from jaxgraph.rewrites.simplify import algebra, cleanup, dots, loops, quantized, scales, shapes
+from jaxgraph.rewrites.simplify import (
+    algebra,
+    cleanup,
+    dots,
+    lookups,
+    loops,
+    quantized,
+    scales,
+    shapes,
+)
 from jaxgraph.rewrites.targets import cpu, gpu, layout, precision
 
 Rules = tuple[Rule, ...]
@@ -181,6 +190,8 @@ PASSES = (
             Only([_CPU], cpu.store_residual, cpu.max_pool_by_taps),
         ),
     ),
+    # Integers have no NaN for a bad index to read, and only `run` raises.
+    Pass("lookups", (lookups.poison_bad_rows,), is_optional=False),
     Pass("reverse mode", (Only([_TO_JAX], loops.bound_loop),), is_optional=False),
 )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgraph.converters.importing.context import Context, Item, NeedsHost, NeedsValue
 from jaxgraph.converters.importing.importer import Importer
+from jaxgraph.converters.importing.index_checks import Report, build_reports
 from jaxgraph.converters.importing.registry import present
 from jaxgraph.converters.reading.source import SourceGraph
 from jaxgraph.ir.constants import Constant
@@ -30,7 +31,7 @@ class BodyImporter(Importer):
         self._outer, self._source = owner.importer, source
         # It has its own ledger until it is closed, so that a failed attempt leaves no trace.
         super().__init__(Graph(), self._outer.dialect, source.constants)
-        self.copies = owner.copies
+        self.copies, self.checks_indices = owner.copies, self._outer.checks_indices
         self.captured: dict[Value, Value] = {}  # outside -> inside
         self.glue = Context(self, owner.source)  # builds in the body, in the owner's name
 
@@ -49,6 +50,10 @@ class BodyImporter(Importer):
             raise NeedsHost("its subgraph returns something other than tensors")
         self.byte_limit.require_stored(tensors)
         return tensors
+
+    def report(self, outputs: Sequence[Value]) -> Report | None:
+        """The checks on the indices that `outputs` depend on, for the owner to hand outwards."""
+        return next(iter(build_reports(self, outputs, reduce=True)), None)
 
     def close(self, outputs: list[Value], captures: Sequence[Value]) -> Graph:
         """The body, with one last input for each of `captures`, which may be more than it reads."""

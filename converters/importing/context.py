@@ -20,6 +20,7 @@ from jaxgraph.ops.builder import Builder
 
 if TYPE_CHECKING:
     from jaxgraph.converters.importing.importer import Importer
+    from jaxgraph.converters.importing.index_checks import Report, Request
 
 Question = tuple[str, int]  # a node's id, and which of its converter's requests for a value
 
@@ -61,6 +62,7 @@ class Context(Builder):
         self.importer, self.source, self.opset = importer, source, source.opset
         self.limits = importer.dialect.limits
         self.copies = importer.copies  # how often what it builds is unrolled
+        self.checks: list[Request | Report] = []  # of the node's indices, and its bodies'
         self._questions = 0
 
     def node(

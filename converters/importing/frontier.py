@@ -26,6 +26,7 @@ from jaxgraph.converters.importing.context import (
     Question,
 )
 from jaxgraph.converters.importing.importer import Importer, is_on_host
+from jaxgraph.converters.importing.index_checks import IndexCheck, build_reports
 from jaxgraph.converters.importing.registry import ConverterTable
 from jaxgraph.converters.reading.source import SourceGraph, SourceNode
 from jaxgraph.ir.constants import Constant
@@ -141,6 +142,7 @@ class ImportedStage:
     questions: dict[Question, int]  # -> an output's index
     host_nodes: list[HostNode]
     rest: Frontier | None
+    checks: dict[int, tuple[IndexCheck, ...]]  # by the index of the output that reports on them
 
     @property
     def is_last(self) -> bool:
@@ -150,13 +152,20 @@ class ImportedStage:
 @exhaustion_as_error
 @collector_paused()
 def import_stage(
-    frontier: Frontier, types: Mapping[str, DataType], answers: Answers, dialect: ConverterTable
+    frontier: Frontier,
+    types: Mapping[str, DataType],
+    answers: Answers,
+    dialect: ConverterTable,
+    *,
+    checks_indices: bool = False,
+    is_sharded: bool = False,
 ) -> ImportedStage:
     importer = _StageImporter(frontier, types, {**frontier.answers, **answers}, dialect)
+    importer.checks_indices = checks_indices
     importer.convert_all(frontier.nodes)
     at_hand = {q: value for q, value in importer.questions.items() if value.producer is None}
     if not at_hand:
-        return importer.close()
+        return importer.close(is_sharded)
     # A deciding value is an input, so reading it first saves a cut.
     reader = _StageImporter(frontier, types, importer.answers, dialect)
     slots = dict(zip(importer.graph.inputs, importer.slots, strict=True))
@@ -241,7 +250,7 @@ class _StageImporter(Importer):
             if model not in self._unavailable:
                 self._shaped_like[node.outputs[0]] = model
 
-    def close(self) -> ImportedStage:
+    def close(self, is_sharded: bool = False) -> ImportedStage:
         rest = self._rest()
         needed = [
             n for node in self.host_nodes for n in node.source.reads if n not in node.constants
@@ -264,8 +273,13 @@ class _StageImporter(Importer):
         questions = {
             q: outputs.setdefault(value, len(outputs)) for q, value in self.questions.items()
         }
+        # On a mesh the host reduces the reports, which would cost the devices a collective.
+        reports = build_reports(self, outputs, reduce=not is_sharded)
+        checks = {outputs.setdefault(each.value, len(outputs)): each.checks for each in reports}
         graph = self.finish(list(outputs))
-        return ImportedStage(graph, self.slots, results, strings, questions, self.host_nodes, rest)
+        return ImportedStage(
+            graph, self.slots, results, strings, questions, self.host_nodes, rest, checks
+        )
 
     def _rest(self) -> Frontier | None:
         if not self.waiting:

@@ -19,6 +19,7 @@ from jaxgraph.converters.importing.context import (
     NeedsValue,
     Question,
 )
+from jaxgraph.converters.importing.index_checks import Report, Request
 from jaxgraph.converters.importing.known import KnownValues
 from jaxgraph.converters.importing.registry import ConverterTable, present
 from jaxgraph.converters.importing.schemas import check_operands
@@ -56,6 +57,8 @@ class Importer:
         self.known, self.byte_limit = KnownValues(), ByteLimit(dialect.limits)
         self._reader = NodeBuilder(graph)  # makes the constants, which are no ONNX node's work
         self.copies = 1  # more in a body that its owner unrolls
+        self.checks_indices = False  # only `run` can read a check's result
+        self.checks: list[tuple[Request | Report, list[Value]]] = []  # with their node's results
 
     def read(self, name: str) -> Item:
         if name and name not in self.items:
@@ -159,6 +162,8 @@ class Importer:
         for name, item in zip(node.outputs, results, strict=False):
             if name:
                 self.bind(name, item)
+        for check in context.checks:
+            self.checks.append((check, [item for item in results if isinstance(item, Value)]))
         if not context.fresh:
             self.depart(node, "removed")
             # As after a rewrite, a no-op's name rides on the node before it.

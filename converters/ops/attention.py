@@ -8,9 +8,12 @@ import numpy as np
 
 from jaxgraph.converters.importing.bodies import BodyImporter, require_fit
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
+from jaxgraph.converters.ops.control import without_reports
 from jaxgraph.converters.ops.elementwise import broadcasts_to
+from jaxgraph.converters.ops.indexing import look_up
 from jaxgraph.converters.reading.source import SourceGraph
 from jaxgraph.converters.reading.tensors import numpy_dtype
 from jaxgraph.ir.graph import Value
@@ -48,6 +51,8 @@ def attention(
     c.require(fits, f"its head counts are not those of {q.type} and {k.type}")
     k, v = parts.with_past(c, k, v, past_key, past_value)
 
+    if lengths is not None:
+        require_in_range(c, lengths, k.shape[2], "length")
     past = 0 if past_key is None else past_key.shape[2]
     reach = left_window_size, 0 if is_causal else right_window_size
     bias = _bias(c, q, k.shape[2], mask, lengths, past, reach)
@@ -154,10 +159,13 @@ def _modified(c: Context, x: Value, modifier: SourceGraph | None) -> Value:
     importer = BodyImporter(c, modifier)
     results = importer.call([importer.graph.add_input(x.type)])
     c.require([each.type for each in results] == [x.type], f"a modifier must return one {x.type}")
+    if report := importer.report(results):
+        results.append(report.value)
     captures = list(importer.captured)
     body = importer.close(results, captures)
-    attrs = {"captures": len(captures)}
-    return c.node("call", [x, *captures], attrs, [x.type], bodies=[body]).output
+    attrs, types = {"captures": len(captures)}, [each.type for each in results]
+    node = c.node("call", [x, *captures], attrs, types, bodies=[body])
+    return without_reports(c, node.outputs, [report], 1)[0]
 
 
 @converts("RotaryEmbedding")
@@ -176,6 +184,6 @@ def rotary_embedding(
     rotated = rotary_embedding_dim or heads.shape[3]
     c.require(2 * cos.shape[-1] == rotated, f"{cos.type} does not rotate {rotated} elements")
     if positions is not None:
-        cos, sin = (c.gather(table, positions, axis=0) for table in (cos, sin))
+        cos, sin = (look_up(c, table, positions) for table in (cos, sin))
     y = parts.rotate(c, heads, cos, sin, interleaved)
     return y if x.rank == 4 else parts.merge_heads(c, y)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxgraph.converters.importing.bodies import BodyImporter, require_fit
 from jaxgraph.converters.importing.context import Context, Inline, Item, NeedsHost
 from jaxgraph.converters.importing.importer import ConverterError
+from jaxgraph.converters.importing.index_checks import Report, has_failed, passed
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import crop
 from jaxgraph.converters.reading.parse import alias
@@ -59,10 +60,32 @@ def _as_cond(c: Context, condition: Value, branches: Sequence[SourceGraph]) -> V
     types, other_types = ([value.type for value in values] for values in results)
     if types != other_types:
         return None
+    reports = [each.report(values) for each, values in zip(importers, results, strict=True)]
+    for importer, values, own in zip(importers, results, reports, strict=True):
+        values += [r.value if r is own else passed(importer.glue, r) for r in reports if r]
     captures = list({**importers[0].captured, **importers[1].captured})
     bodies = [each.close(values, captures) for each, values in zip(importers, results, strict=True)]
     inputs = [c.reshaped(condition, ()), *captures]
-    return c.node("if", inputs, {"captures": len(captures)}, types, bodies=bodies).outputs
+    types = [value.type for value in results[0]]
+    node = c.node("if", inputs, {"captures": len(captures)}, types, bodies=bodies)
+    return without_reports(c, node.outputs, reports, len(other_types))
+
+
+def without_reports(
+    c: Context, outputs: Values, reports: Sequence[Report | None], start: int
+) -> Values:
+    """The outputs from `start` on begin with the bodies' reports, which become the node's own."""
+    checks = [report.checks for report in reports if report]
+    c.checks += map(Report, checks, outputs[start:])
+    return (*outputs[:start], *outputs[start + len(checks) :])
+
+
+def _carry(importer: BodyImporter, report: Report, position: int) -> Value:
+    """Makes the report a loop's state at `position`, where its first failure stays."""
+    graph = importer.graph
+    earlier = graph.add_input(report.value.type)
+    graph.inputs.insert(1 + position, graph.inputs.pop())
+    return importer.glue.where(has_failed(importer.glue, earlier), earlier, report.value)
 
 
 @converts("Loop", structural=True)
@@ -101,10 +124,17 @@ def loop(
         raise NeedsHost("the length of its scan outputs depends on data")
     bound = c.literal(np.iinfo(np.int64).max) if limit is None else c.reshaped(limit, ())
     start = c.literal(True) if condition is None else c.reshaped(condition, ())
+    again = importer.glue.reshaped(again, ())
+    if report := importer.report([again, *results]):
+        results.append(_carry(importer, report, len(state)))
+        state.append(passed(c, report))
+        # On what a bad index has read, the condition might hold for ever.
+        again = importer.glue.where(has_failed(importer.glue, report.value), False, again)
     captures = list(importer.captured)
-    graph = importer.close([importer.glue.reshaped(again, ()), *results], captures)
+    graph = importer.close([again, *results], captures)
     operands, types = [bound, start, *state, *captures], [value.type for value in state]
-    return c.node("while", operands, {"captures": len(captures)}, types, bodies=[graph]).outputs
+    node = c.node("while", operands, {"captures": len(captures)}, types, bodies=[graph])
+    return without_reports(c, node.outputs, [report], len(carried))
 
 
 def counter_shape(declared: Declared) -> tuple[int, ...]:
@@ -140,12 +170,17 @@ def _scan_node(
     length: int,
 ) -> Values:
     c.require_room("the list of its iteration numbers", [length], np.int64)
+    count = len(state)
+    if report := importer.report(results):
+        results = [*results[:count], _carry(importer, report, count), *results[count:]]
+        state = [*state, passed(c, report)]
     captures = list(importer.captured)
     types = [value.type for value in state]
     types += [TensorType(row.dtype, (length, *row.shape)) for row in results[len(state) :]]
     attrs = {"length": length, "carried": len(state), "captures": len(captures)}
     body = importer.close(results, captures)
-    return c.node("scan", [*state, *scanned, *captures], attrs, types, bodies=[body]).outputs
+    node = c.node("scan", [*state, *scanned, *captures], attrs, types, bodies=[body])
+    return without_reports(c, node.outputs, [report], count)
 
 
 @converts("Scan")

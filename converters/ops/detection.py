@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
-from jaxgraph.converters.ops.indexing import require_in_range
 from jaxgraph.converters.ops.selection import count_true
 from jaxgraph.converters.ops.shape import as_scalar, crop, require_choice
 from jaxgraph.ir.graph import Value
@@ -40,7 +40,7 @@ def roi_align(
     require_choice(c, "coordinate_transformation_mode", shift, ("half_pixel", "output_half_pixel"))
     _require_regions(c, x, rois, 4, size)
     c.require(batch_indices.shape == rois.shape[:1], "expected one batch index for each region")
-    require_in_range(c, batch_indices, x.shape[0])
+    require_in_range(c, batch_indices, x.shape[0], "position")
     return c.roi_align(
         x,
         rois,
@@ -58,6 +58,8 @@ def max_roi_pool(
     c: Context, x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float
 ) -> Value:
     _require_regions(c, x, rois, 5, pooled_shape)
+    if c.importer.checks_indices:
+        require_in_range(c, c.cast(rois, to=np.int64), x.shape[0], "position", column=0)
     return c.max_roi_pool(x, rois, size=pooled_shape, scale=spatial_scale)
 
 

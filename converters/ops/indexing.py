@@ -5,17 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import along, as_scalar, crop, require_choice
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.indexing import SCATTER_REDUCTIONS
 
 
-def require_in_range(c: Context, indices: Value, extents: int | tuple[int, ...]) -> None:
-    """Refuse indices that are known to be out of range. One extent, or one for each column."""
-    if (known := c.known(indices)) is not None:
-        outside = known[(known >= extents) | (~known >= extents)]
-        c.require(not outside.size, f"the index {outside[:1].tolist()} is outside {extents}")
+def look_up(c: Context, table: Value, positions: Value) -> Value:
+    """Rows of a table, for ops whose indices do not count from the end."""
+    require_in_range(c, positions, table.shape[0], "position")
+    return c.gather(table, positions, axis=0)
+
+
+def _require_columns_in_range(c: Context, indices: Value, extents: tuple[int, ...]) -> None:
+    for column in range(indices.shape[-1]):
+        require_in_range(c, indices, extents[column], column=column)
 
 
 @converts("Gather")
@@ -30,7 +35,7 @@ def gather_nd(c: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> V
     fits = indices.shape[:batch_dims] == x.shape[:batch_dims] and 0 <= batch_dims < indices.rank
     fits = fits and 1 <= indices.shape[-1] <= x.rank - batch_dims
     c.require(fits, f"cannot index {x.type} with {indices.type} and batch_dims={batch_dims}")
-    require_in_range(c, indices, x.shape[batch_dims:][: indices.shape[-1]])
+    _require_columns_in_range(c, indices, x.shape[batch_dims:])
     return c.gather_nd(x, indices, batch_dims=batch_dims)
 
 
@@ -74,7 +79,7 @@ def scatter_nd(
     fits = indices.rank > 0 and indices.shape[-1] <= x.rank
     c.require(fits, f"cannot index {x.type} with {indices.type}")
     *positions, depth = indices.shape
-    require_in_range(c, indices, x.shape[:depth])
+    _require_columns_in_range(c, indices, x.shape)
     _require_updates(c, updates, (*positions, *x.shape[depth:]), reduction)
     if depth:
         return c.scatter_nd(x, indices, updates, reduction=reduction)
@@ -97,9 +102,12 @@ def tensor_scatter(
         starts = c.full([batch], 0, np.int64)
     c.require(starts.shape == (batch,), f"expected {batch} write indices, not {starts.type}")
     positions = c.add(along(c, starts, 0, 2), c.iota(size=length, dtype=starts.dtype))
-    if mode == "circular":
+    if mode == "linear":
+        require_in_range(c, positions, capacity, "position")
+    else:
         positions = c.mod(positions, capacity)
-    require_in_range(c, positions, capacity)
+        if c.importer.checks_indices and length:  # a start may be as large as it likes
+            require_in_range(c, c.min(starts, 0), capacity, "position")
     return c.scatter_slices(cache, positions, update, axis=axis)
 
 
@@ -111,8 +119,7 @@ def reverse_sequence(
     fits = x.rank >= 2 and lengths.shape == (x.shape[batch_axis],)
     c.require(fits, f"the lengths {lengths.type} do not fit {x.type}")
     steps = x.shape[time_axis]
-    if (known := c.known(lengths)) is not None:
-        c.require(bool(((known >= 0) & (known <= steps)).all()), f"a length is outside 0..{steps}")
+    require_in_range(c, lengths, steps, "length")
     time = along(c, c.iota(size=steps, dtype=lengths.dtype), time_axis, x.rank)
     mirrored = c.sub(c.sub(along(c, lengths, batch_axis, x.rank), 1), time)
     return c.gather_elements(x, c.where(c.less(mirrored, 0), time, mirrored), axis=time_axis)

@@ -7,6 +7,7 @@ import re
 import numpy as np
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.elementwise import require_broadcast, require_same_type
 from jaxgraph.ir.graph import Value
@@ -68,6 +69,7 @@ def grouped_matmul(
     c.require((x.rank, weights.rank, groups.rank) == (2, 3, 2), complaint)
     weights = transposed(c, weights) if transB else weights
     c.require(x.shape == (groups.shape[0], weights.shape[1]), complaint)
+    require_in_range(c, groups, weights.shape[0])
     y = c.grouped_matmul(x, weights, groups)
     if bias is None:
         return y

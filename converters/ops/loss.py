@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.ir.graph import Value
 
@@ -21,6 +24,11 @@ def negative_log_likelihood_loss(
     fits = x.rank > 1 and labels.shape == (x.shape[0], *x.shape[2:])
     c.require(fits, f"the labels {labels.type} do not fit {x.type}")
     c.require(weights is None or weights.shape == x.shape[1:2], "needs one weight for each class")
+    if c.importer.checks_indices:
+        counted = c.as_type(labels, np.int64)
+        if ignore_index is not None:
+            counted = c.where(c.equal(counted, ignore_index), 0, counted)
+        require_in_range(c, counted, x.shape[1])
     return c.nll_loss(x, labels, weights, ignore_index=ignore_index, reduction=reduction)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.linalg import transposed
 from jaxgraph.converters.ops.quantization import zero_point_of
@@ -65,6 +66,7 @@ def _weights(
     if block_of is not None:  # each element names its block
         codes = _first_columns(c, c.reshape(codes, shape=(columns, -1)), depth)
         block_of = _first_columns(c, c.reshape(block_of, shape=(1, -1)), depth)
+        require_in_range(c, block_of, blocks, "position")
 
     def spread(per_block: Value) -> Value:
         if block_of is None:
@@ -99,7 +101,10 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Gathers first, so that only the chosen rows are ever dequantized."""
+    """Gathers first, so that only the chosen rows are ever dequantized.
+
+    An index out of range reads zeros, as in ONNX Runtime.
+    """
     gathered, blocked = c.axis(gather_axis, data.rank), c.axis(quantize_axis, data.rank)
     is_packed = data.dtype == np.uint8 and bits != 8
     c.require(not is_packed or bits in (2, 4), f"bits={bits} is not supported")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
+from jaxgraph.converters.ops.indexing import look_up
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
@@ -78,6 +80,9 @@ def group_query_attention(
         positions = c.reshape(queries, shape=(batch, count))
         if position_ids is not None:
             positions = _given_positions(c, position_ids, total_length, batch, count)
+        # By default, the last token's position. The padding after it may lie anywhere.
+        checked = seqlens_k if position_ids is None else positions
+        require_in_range(c, checked, cos.shape[0], "position")
         cos, sin = (c.gather(table, positions, axis=0) for table in (cos, sin))
         q, k = (parts.rotate(c, each, cos, sin, rotary_interleaved) for each in (q, k))
 
@@ -87,6 +92,7 @@ def group_query_attention(
         filled = c.reshape(cached, shape=[batch])
         k = c.append_to_cache(past_key, k, filled, capacity=capacity)
         v = c.append_to_cache(past_value, v, filled, capacity=capacity)
+    require_in_range(c, seqlens_k, k.shape[2], "position")
     keys = parts.key_positions(c, k.shape[2])
     before = local_window_size - 1 if local_window_size > 0 else -1  # the query is in the window
     allowed = [c.less(keys, lengths), *parts.window(c, queries, keys, before, 0 if causal else -1)]
@@ -171,8 +177,6 @@ def rotary_embedding(
     if positions.rank < 2:  # where every sequence starts
         steps = c.reshape(c.iota(size=heads.shape[2], dtype=np.int64), shape=(1, heads.shape[2]))
         positions = c.add(steps, c.reshaped(c.as_type(positions, np.int64), ()))
-    cos, sin = (
-        parts.part(c, c.gather(t, positions, axis=0), 2, 0, rotated // 2) for t in (cos, sin)
-    )
+    cos, sin = (parts.part(c, look_up(c, t, positions), 2, 0, rotated // 2) for t in (cos, sin))
     y = parts.rotate(c, heads, cos, sin, interleaved)
     return y if x.rank == 4 else parts.merge_heads(c, y)

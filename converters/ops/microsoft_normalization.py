@@ -10,6 +10,7 @@ import numpy as np
 from jaxgraph.converters.importing.context import Context
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.attention_parts import part
+from jaxgraph.converters.ops.indexing import look_up
 from jaxgraph.converters.ops.microsoft_attention import centred
 from jaxgraph.converters.ops.normalization import moments
 from jaxgraph.errors import Error
@@ -126,14 +127,14 @@ def _look_up(
     if words is None or positions is None or (segments is None) != (segment_ids is None):
         raise Error("needs tables of words and positions, and one of segments for segment ids")
     c.require(ids.rank == 2, f"its ids must be [batch, sequence], not {ids.type}")
-    rows = [c.gather(words, ids, axis=0)]
+    rows = [look_up(c, words, ids)]
     if position_ids is None:
         count = ids.shape[1]
         c.require(count <= positions.shape[0], f"{positions.type} has fewer than {count} positions")
         rows.append(part(c, positions, 0, 0, count))
     else:
-        rows.append(c.gather(positions, position_ids, axis=0))
-    return [*rows, c.gather(segments, segment_ids, axis=0)] if segments and segment_ids else rows
+        rows.append(look_up(c, positions, position_ids))
+    return [*rows, look_up(c, segments, segment_ids)] if segments and segment_ids else rows
 
 
 def _mask_index(c: Context, ids: Value, mask: Value | None) -> Value:

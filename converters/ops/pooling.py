@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.convolution import Ints, window_attributes, window_steps
 from jaxgraph.converters.ops.normalization import widened
@@ -111,4 +113,5 @@ def max_unpool(
     else:
         shape = c.ints(output_shape)
     c.require(len(shape) == x.rank and min(shape) >= 0, f"cannot unpool {x.type} to {shape}")
+    require_in_range(c, indices, math.prod(shape), "position")
     return c.max_unpool(x, indices, shape=shape)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
@@ -80,7 +81,9 @@ def recurrent(
     count, size = len(_IS_REVERSED[direction]), hidden_size or recurrence.shape[1]
     width = _GATES[kind] * size
     c.require(lengths is None or lengths.shape == (batch,), "needs one length for each sequence")
-    if peepholes is not None and lengths is None:  # only trailing operands can be left out
+    if lengths is not None:
+        require_in_range(c, lengths, steps, "length")
+    elif peepholes is not None:  # only trailing operands can be left out
         lengths = c.full([batch], steps, np.int32)
     initial = [hidden, memory] if kind == "LSTM" else [hidden]
     results = []

@@ -37,7 +37,14 @@ def build(
 ) -> ImportedStage:
     """The frontier's first stage. `after_import` may refuse it, or edit it before any rule runs."""
     with phase("import"):
-        stage = import_stage(frontier, types, answers or {}, dialect)
+        stage = import_stage(
+            frontier,
+            types,
+            answers or {},
+            dialect,
+            checks_indices=purpose == "run",
+            is_sharded=options.partitioning is not None,
+        )
     after_import(stage)
     with phase("rewrite"):
         optimize(stage.graph, options.rule_context(purpose), options.rules, stop_after)

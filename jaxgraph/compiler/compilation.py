@@ -60,7 +60,7 @@ class Compilation:
             imported = self.first.imported
             results = self.first.executable([inputs[name] for name, _ in imported.inputs], None)
             return {name: results[index] for name, index in self._positions.items()}
-        outputs = self.execute(inputs)
+        outputs = self.execute(inputs, reads_checks=False)
         if self.first.is_last:
             return outputs
         return {name: _map_tensors(self._to_device, value) for name, value in outputs.items()}
@@ -73,7 +73,9 @@ class Compilation:
             wait_for(outputs.values())
             return {name: _map_tensors(to_numpy, x) for name, x in outputs.items()}
 
-    def execute(self, inputs: Mapping[str, Any], caller: Caller | None = None) -> dict[str, Data]:
+    def execute(
+        self, inputs: Mapping[str, Any], caller: Caller | None = None, *, reads_checks: bool = True
+    ) -> dict[str, Data]:
         target = self.options.target
         if not target.can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
@@ -81,7 +83,7 @@ class Compilation:
         if not self.first.is_last:  # the host may have to read any of them
             values = {name: _map_tensors(readable, value) for name, value in values.items()}
         caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
-        results = Run(self.stages, caller).through(self.first, self.start, values)
+        results = Run(self.stages, caller, reads_checks).through(self.first, self.start, values)
         return dict(zip(self.start.outputs, results, strict=True))
 
     def compiled_stages(self, among: tuple[Stage, ...] = ()) -> list[Stage]:

@@ -44,10 +44,11 @@ class StageReport:
         graph = imported.graph
         nodes = [node for node in graph.walk() if not node.is_constant]
         results = [value for node in nodes for value in node.outputs]
+        outputs = [(i, value) for i, value in enumerate(graph.outputs) if i not in imported.checks]
         memory = plan_of(executable.compile())
         return cls(
             {name: str(value.type) for name, value in executable.inputs.items()},
-            {_name(value, index): str(value.type) for index, value in enumerate(graph.outputs)},
+            {_name(value, index): str(value.type) for index, value in outputs},
             len(results),
             dict(collections.Counter(node.op for node in nodes).most_common()),
             tuple(dict.fromkeys(id for id, _ in imported.questions)),

@@ -22,11 +22,13 @@ from jaxgraph.converters.importing.frontier import (
     select,
     types_of,
 )
+from jaxgraph.converters.importing.index_checks import raise_if_failed
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.limits import exhaustion_as_error
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.buffers import wait_for
+from jaxgraph.runtime.sharded import readable
 
 
 class Caller:
@@ -67,6 +69,7 @@ class Stopwatch(Caller):
 class Run:
     stages: Stages
     caller: Caller
+    reads_checks: bool = True  # which waits for each stage that has some
 
     @exhaustion_as_error
     def through(self, stage: Stage, frontier: Frontier, values: dict[str, Data]) -> list[Data]:
@@ -92,8 +95,11 @@ class Run:
         else:
             keys = self.stages.keys.next_keys() if stage.executable.is_random else None
             outputs = self.caller.in_xla(stage, arrays, keys)
-        if not stage.is_last:
+        checks = imported.checks if self.reads_checks else {}
+        if checks or not stage.is_last:
             wait_for(outputs)
+        for index, reported in checks.items():
+            raise_if_failed(reported, np.asarray(readable(outputs[index])))
         values.update(imported.strings)
         for name, result in imported.results.items():
             values[name] = gather(result, outputs)

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxgraph.ops import loops
 from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 from jaxgraph.ops.resize import filter_taps
 
@@ -65,6 +66,7 @@ def roi_align(
         pooled = loops.fori_loop(0, total, add_sample, nothing)
         return jnp.where(total > 0, pooled / total if mode == "avg" else pooled, 0)
 
+    images = saturated(images, len(x))
     return jnp.moveaxis(jax.vmap(pool)(boxes.astype(pixels.dtype), images), -1, 1).astype(x.dtype)
 
 

@@ -1,7 +1,8 @@
 """Reads and writes at computed positions. A negative index counts from the end.
 
 A compiled program cannot raise, so an index out of range reads NaN (for integers, an extreme
-value) rather than a plausible neighbour, and writes nothing.
+value) rather than a plausible neighbour, and writes nothing. The importer adds the checks that
+`run` raises by.
 """
 
 from __future__ import annotations
@@ -28,9 +29,16 @@ _COMBINERS = {
 SCATTER_REDUCTIONS = ("none", "mean", *_COMBINERS)
 
 
+def saturated(indices: Array, extent: int) -> Array:
+    """Indices that stay out of range when JAX narrows them to 32 bits, before it checks them."""
+    if indices.dtype.itemsize < 8 or isinstance(indices, np.ndarray | np.generic):
+        return indices
+    return jnp.clip(indices, -extent - 1 if indices.dtype.kind == "i" else 0, extent)
+
+
 @portable_op()
 def gather(xp: Namespace, x: Array, indices: Array, *, axis: int) -> Array:
-    return xp.take(x, indices, axis)
+    return xp.take(x, saturated(indices, x.shape[axis]), axis)
 
 
 @portable_op()
@@ -47,7 +55,7 @@ def gather_nd(xp: Namespace, x: Array, indices: Array, *, batch_dims: int) -> Ar
 @portable_op()
 def gather_elements(xp: Namespace, x: Array, indices: Array, *, axis: int) -> Array:
     """On the other axes, `indices` broadcasts against `x`."""
-    return xp.take_along_axis(x, indices, axis)
+    return xp.take_along_axis(x, saturated(indices, x.shape[axis]), axis)
 
 
 @portable_op()
@@ -73,10 +81,11 @@ def scatter_slices(x: Array, indices: Array, updates: Array, *, axis: int) -> Ar
     def write(sample: Array, positions: Array, slices: Array) -> Array:
         return sample.at[(slice(None),) * (axis - 1) + (positions,)].set(slices, mode="drop")
 
-    return jax.vmap(write)(x, indices, updates)
+    return jax.vmap(write)(x, saturated(indices, x.shape[axis]), updates)
 
 
 def _read(xp: Namespace, x: Array, key: Key) -> Array:
+    key = tuple(map(saturated, key, x.shape))
     return x[key] if xp is np else jnp.asarray(x).at[key].get(mode="fill")
 
 
@@ -84,6 +93,7 @@ def _scatter(xp: Namespace, x: Array, key: Key, updates: Array, reduction: str) 
     require_one_type(x, updates)
     if not updates.size:
         return x
+    key = tuple(map(saturated, key, x.shape))
     if reduction == "mean":
         return _scatter_mean(xp, x, key, updates).astype(x.dtype)
     if x.dtype == np.bool_:

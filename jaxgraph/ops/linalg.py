@@ -16,6 +16,7 @@ from jax import lax
 from jaxgraph.ir.types import is_float
 from jaxgraph.ops.axes import Axes, Shape, aligned, zero
 from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 
 
@@ -59,6 +60,7 @@ def grouped_matmul(
     """`y[m, s] = x[m] @ weights[groups[m, s]]`."""
     require_one_type(x, weights)
     dot = functools.partial(einsum, float32_result=float32_result)
+    groups = saturated(groups, len(weights))
     if groups.size <= len(weights):  # as in decoding: read only the chosen matrices
         return dot(x, jnp.take(weights, groups, 0), equation="mk,mskn->msn")
     # One product with every group costs less than a copy of a matrix for each choice.

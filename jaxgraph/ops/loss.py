@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 
 from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 
 
@@ -19,7 +20,7 @@ def nll_loss(
 ) -> Array:
     """The classes lie along axis 1. The mean is over the weights of the labels not ignored."""
     counts = jnp.full(labels.shape, True) if ignore_index is None else labels != ignore_index
-    labels = jnp.where(counts, labels, 0)
+    labels = saturated(jnp.where(counts, labels, 0), log_probabilities.shape[1])
     picked = widen(jnp.take_along_axis(log_probabilities, labels[:, None], 1)[:, 0])
     weights = jnp.ones_like(picked) if class_weights is None else jnp.take(class_weights, labels)
     loss = jnp.where(counts, -picked * weights, 0)

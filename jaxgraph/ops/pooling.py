@@ -15,6 +15,7 @@ from jax import lax
 from jaxgraph.ops.axes import highest, lowest, zero
 from jaxgraph.ops.convolution import Ints, Pads, over_all_axes, windows
 from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 
 
@@ -153,5 +154,6 @@ def max_pool_indices(
 @op()
 def max_unpool(x: Array, indices: Array, *, shape: Ints) -> Array:
     """Zeros, with `x` at the flat `indices`. An index out of range writes nothing."""
-    flat = jnp.zeros(math.prod(shape), x.dtype).at[indices.ravel()]
+    size = math.prod(shape)
+    flat = jnp.zeros(size, x.dtype).at[saturated(indices.ravel(), size)]
     return flat.set(x.ravel(), mode="drop", wrap_negative_indices=False).reshape(shape)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.checks import check_both_ways, check_refused, check_spec, check_stages, fixed, run_op
+from tests.ops.checks import check_both_ways, check_refused, check_spec, check_stages, fixed
 from tests.support import Fixed, check_op, floats, ints
 
 X = floats(3, 4)
@@ -77,11 +77,6 @@ def test_tensor_scatter(mode, starts):
 
 def test_a_diagonal_stays_an_operand():
     check_stages(1, "Trilu", X, np.int64(1))
-
-
-def test_at_run_time_a_bad_index_reads_nan_and_writes_nothing():
-    assert np.isnan(run_op("GatherElements", floats(3), ints(3, -4))).all()
-    np.testing.assert_array_equal(run_op("ScatterND", X, ints(3), floats(4)), X)
 
 
 @pytest.mark.parametrize(

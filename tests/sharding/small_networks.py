@@ -279,3 +279,12 @@ def test_the_views_tell_of_the_mesh(program):
     report = program.report()
     assert "(data: 2, model: 2)" in " ".join(data(report)["notes"])
     assert " all-reduce(" in lines_of(report, "hlo", "down")
+
+
+def test_sharded_indices_are_checked_without_a_collective():
+    model = parse("g (int64[4,2] ids) => (y) { [lookup] y = Gather(w, ids) }", w=floats(5, 3))
+    ids = np.arange(8).reshape(4, 2) - 3
+    program = agree(model, {"ids": ids}, mesh=ROW, shardings={"ids": P("model")})
+    assert collectives(program) == set() and faults(program) == []
+    with pytest.raises(jaxgraph.Error, match=r"'lookup'.* index 5 .* 5 entries"):
+        program.run({"ids": ids + 1})
