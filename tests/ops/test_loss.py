@@ -20,7 +20,7 @@ def test_losses(op_type, opset, weights, reduction):
 
 def test_a_label_out_of_range_gives_nan():
     model, feed = one_node("NegativeLogLikelihoodLoss", floats(2, 4), ints(1, 4))
-    assert np.isnan(jaxgraph.load(model).run(feed)["out0"])
+    assert np.isnan(jaxgraph.load(model).compile()(feed)["out0"])
 
 
 @pytest.mark.parametrize(

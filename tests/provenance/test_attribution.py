@@ -181,5 +181,6 @@ def test_flops_and_bytes(target):
 
 def test_a_gather_reads_only_its_rows():
     model = parse("g (int64[2] i) => (float[2,8] y) { y = Gather(w, i) }", w=floats(5000, 8))
-    (kernel,) = jaxgraph.load(model).compile({"i": ints(1, 2)}).kernels()
+    kernels = jaxgraph.load(model).compile({"i": ints(1, 2)}).kernels()
+    (kernel,) = (each for each in kernels if each.kind == "gather")
     assert kernel.bytes == 2 * np.dtype(np.int64).itemsize + 2 * (2 * 8 * 4)

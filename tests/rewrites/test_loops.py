@@ -66,7 +66,7 @@ def test_what_reads_the_state_or_the_iteration_stays():
 
 def test_what_a_loop_of_no_iterations_may_guard_stays():
     body = "g = Gather(z, index) next = Add(s, g)"
-    assert "hoist_invariants" not in fired(run(loop(body), count=0))
+    assert "gather" not in [node.op for node in run(loop(body), count=0)]
 
 
 def test_a_random_op_stays():
