@@ -188,6 +188,9 @@ PASSES = (
             norms.recognize_skip_layer_norm,
             activations.recognize_bias_activation,
             Only([_CPU], cpu.store_residual, cpu.max_pool_by_taps),
+            # Compiling cuDNN's attention without a GPU stops before XLA has removed barriers.
+            Only([_GPU, _NOT_HALF, _RUN], lookups.store_embedding_sum),
+            Only([_GPU, _NO_MESH, _RUN], lookups.merge_maxima),
         ),
     ),
     # Integers have no NaN for a bad index to read, and only `run` raises.

@@ -1,11 +1,14 @@
-"""Lookups in quantized tables."""
+"""Lookups in tables, and the checks on their indices."""
 
 from __future__ import annotations
+
+import functools
 
 import numpy as np
 
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
+from jaxgraph.rewrites.engine.helpers import made_by
 from jaxgraph.rewrites.engine.pattern import Op
 from jaxgraph.rewrites.engine.rules import Outcome, rule
 
@@ -35,3 +38,45 @@ def _lookup_behind(codes: Value) -> Node | None:
             break
         codes = node.inputs[0]
     return None
+
+
+@rule(Op("embed_layer_norm"))
+def store_embedding_sum(b: Builder, root: Node) -> Outcome:
+    """Look up and add all embeddings in one kernel, where the norm's would leave one for each."""
+    scale, bias, *terms = root.inputs
+    if sum(term.constant is None for term in terms) < 2:
+        return None
+    return b.embed_layer_norm(scale, bias, b.stored(functools.reduce(b.add, terms)), **root.attrs)
+
+
+@rule(Op("concat"))
+def merge_maxima(b: Builder, root: Node) -> Outcome:
+    """concat(max(x), c, max(y), ...) -> one reduction, so that all index checks are one kernel."""
+    if root.output.rank != 1:
+        return None
+    parts = [part for value in root.inputs for part in _parts(value)]
+    reduced = [_reduced_whole(part) for part in parts]
+    sizes = [x.type.size for x in reduced if x]
+    are_scalars = all(
+        x or (p.constant and p.shape == (1,)) for x, p in zip(reduced, parts, strict=True)
+    )
+    if len(sizes) < 2 or len(set(sizes)) > 1 or 0 in sizes or not are_scalars:
+        return None
+    row = (1, sizes[0])
+    rows = [
+        b.reshape(x, shape=row) if x else b.broadcast(part, shape=row)
+        for x, part in zip(reduced, parts, strict=True)
+    ]
+    return b.reduce_max(b.concat(*rows, axis=0), axes=[1], keepdims=False)
+
+
+def _parts(vector: Value) -> list[Value]:
+    concat = made_by(vector, "concat")
+    return concat.inputs if concat else [vector]
+
+
+def _reduced_whole(value: Value) -> Value | None:
+    """The tensor whose maximum is this vector's only element."""
+    reshape = made_by(value, "reshape")
+    maximum = reshape and made_by(reshape.inputs[0], "reduce_max")
+    return maximum.inputs[0] if maximum and value.shape == (1,) else None

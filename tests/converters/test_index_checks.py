@@ -7,6 +7,8 @@ import onnx.compose
 import pytest
 
 import jaxgraph
+from jaxgraph.rewrites.recognize import norms
+from jaxgraph.rewrites.simplify import lookups
 from tests.provenance.audit import faults
 from tests.support import Fixed, agree, assert_same, floats, ints, one_node, ops, oracle, parse
 
@@ -255,3 +257,21 @@ def test_each_stage_is_checked():
         with pytest.raises(jaxgraph.Error, match=complaint):
             program.run(feed | changes)
     assert np.isnan(program(feed | late)["y"]).all()
+
+
+@pytest.mark.parametrize("types", [2, 1])
+def test_a_gpu_looks_up_in_one_kernel_and_checks_in_another(types):
+    """Its rules, on the CPU. Only indices of one size share a reduction."""
+    model = parse(
+        f"""g (int64[2] ids, int64[{types}] types) => (y) {{
+            [word] a = Gather(w, ids)  [type] b = Gather(t, types)
+            total = Add(a, b)  y = LayerNormalization(total, scale, bias)
+        }}""",
+        **dict(zip(["w", "t", "scale", "bias"], [*EMBEDDING[:2], *EMBEDDING[3:]], strict=True)),
+    )
+    rules = [norms.recognize_embed_layer_norm, lookups.store_embedding_sum, lookups.merge_maxima]
+    feed = {"ids": ints(6, -7), "types": ints(4, 0)[:types]}
+    program = agree(model, feed, rules=rules)
+    assert (ops(program).count("stored"), ops(program).count("reduce_max")) == (1, 3 - types)
+    with pytest.raises(jaxgraph.Error, match=r"'type'.* index -6 .* 5 entries"):
+        program.run(feed | {"types": ints(-6, 0)[:types]})
