@@ -67,6 +67,13 @@ def exhaustion(error: BaseException | None) -> str | None:
             f"the model is nested too deeply for Python's {sys.getrecursionlimit():,} frames. "
             "To allow more, call sys.setrecursionlimit"
         )
+    if isinstance(error, RuntimeError | ValueError) and "YNNPACK operation failed" in str(error):
+        # Its status does not say why. It allocates its own buffers, which are in no plan.
+        return (
+            "there is not enough memory, most likely, for the intermediate tensors of one fused "
+            "kernel. Use a smaller batch or shorter inputs, or allow the process more memory. "
+            f"XLA says: {str(error).splitlines()[0]}"
+        )
     # JAX passes XLA's status on as text, in errors of either class.
     is_status = isinstance(error, RuntimeError | ValueError) and any(
         words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory")

@@ -19,6 +19,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from jaxgraph.converters.export.writer import utf8
+from jaxgraph.converters.reading.formats import form_named_by
 from jaxgraph.errors import Error
 from jaxgraph.ops.cast import bit_width
 from jaxgraph.util import atomic
@@ -29,7 +30,10 @@ _FRAMING = 16  # bytes that protobuf may add around one tensor and its data
 
 
 def finish(
-    model: onnx.ModelProto, weights: Mapping[str, np.ndarray], path: atomic.PathLike | None
+    model: onnx.ModelProto,
+    weights: Mapping[str, np.ndarray],
+    path: Path | None,
+    source: atomic.ModelFiles,
 ) -> None:
     contents = []
     for name, array in weights.items():
@@ -41,7 +45,7 @@ def finish(
             tensor, raw = contents.pop()
             tensor.raw_data = raw.tobytes()
     if path is not None:
-        save(model, contents, checked_path(path))
+        save(model, contents, path, source)
 
 
 def stored_size(contents: list[tuple[onnx.TensorProto, np.ndarray]]) -> int:
@@ -55,18 +59,30 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def checked_path(path: atomic.PathLike) -> Path:
+def checked_path(path: atomic.PathLike, source: atomic.ModelFiles) -> Path:
+    """A place for a binary model. It may be that of `source` itself, but not of its data."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected a path to write to, not {type(path).__name__}")
-    if Path(path).suffix.lower() == ".onnxtxt":
-        raise Error(f"cannot write {path}: models are exported in the binary format, as .onnx")
-    return Path(path)
+    path = atomic.as_path(path)
+    for suffix in path.suffix, Path(os.path.realpath(path)).suffix:
+        if form_named_by(suffix):
+            raise Error(
+                f"cannot write {path}: {suffix} names a text form, and models are exported in the "
+                "binary format, as .onnx"
+            )
+    source.spare(path, may_be_model=True)
+    return path
 
 
 def save(
-    model: onnx.ModelProto, external: list[tuple[onnx.TensorProto, np.ndarray]], path: Path
+    model: onnx.ModelProto,
+    external: list[tuple[onnx.TensorProto, np.ndarray]],
+    path: Path,
+    source: atomic.ModelFiles,
 ) -> None:
     earlier = _data_files_of(path)
+    if not source.is_model(path):  # it may be a copy of the model there, and share its data
+        earlier = [each for each in earlier if not source.holds_data(each)]
     data = _lay_out(external, path) if external else None
     with contextlib.ExitStack() as undo:
         with atomic.replacing(path) as file:

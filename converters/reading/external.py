@@ -21,6 +21,7 @@ class ExternalData:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._mapped: dict[str, np.ndarray] = {}
+        self.files: list[Path] = []  # those read so far
 
     def read(self, tensor: TensorProto, size: int) -> np.ndarray:
         """The tensor's bytes: `size` of them, unless it states its own length."""
@@ -55,6 +56,7 @@ class ExternalData:
             raise Error(f"{subject} cannot be found from memory: load the model by its path")
         try:
             file = _find(self._path, location, subject)
+            self.files.append(file)
             if not file.stat().st_size:
                 return np.empty(0, np.uint8)
             return np.asarray(np.memmap(file, np.uint8, mode="r"))

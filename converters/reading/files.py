@@ -48,8 +48,10 @@ def read_model(
         raise Error(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if not content.proto.HasField("graph"):
         raise Error(f"{path or 'the data'} is not an ONNX model, or is cut off: it has no graph")
-    model = parse_model(content.proto, TensorReader(path, limits), content.weights, opaque, limits)
-    return dataclasses.replace(model, path=path) if content.is_binary else model
+    reader = TensorReader(path, limits)
+    model = parse_model(content.proto, reader, content.weights, opaque, limits)
+    binary = path if content.is_binary else None
+    return dataclasses.replace(model, path=binary, files=reader.files())
 
 
 def _read_file(path: Path) -> _Content:

@@ -23,10 +23,13 @@ _BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"?|#[^\n]*+|([({])|([)}])', re.DOTALL)
 
 def form_of(head: bytes, suffix: str) -> str | None:
     """By the suffix, else by the first character. None stands for the binary form."""
+    first = head.decode(json.detect_encoding(head), "replace").lstrip()[:1]
+    return form_named_by(suffix) or _FIRST_CHARACTERS.get(first)
+
+
+def form_named_by(suffix: str) -> str | None:
     form = onnx.serialization.registry.get_format_from_file_extension(suffix.lower())
-    if form in _NAMES:
-        return form
-    return _FIRST_CHARACTERS.get(head.decode(json.detect_encoding(head), "replace").lstrip()[:1])
+    return form if form in _NAMES else None
 
 
 def parse(data: bytes, form: str, subject: str) -> onnx.ModelProto:

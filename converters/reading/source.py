@@ -20,6 +20,7 @@ from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.ledger import Ledger, Origin
 from jaxgraph.ir.symbols import Symbols
+from jaxgraph.util.atomic import ModelFiles
 
 Dim = int | str | None
 
@@ -122,6 +123,7 @@ class SourceModel:
     ir_version: int
     metadata: tuple[onnx.StringStringEntryProto, ...]  # all but the history
     path: Path | None = None  # its file, if that is in the binary format
+    files: ModelFiles = field(default_factory=ModelFiles)
 
     def origins(self) -> dict[str, Origin]:
         """Every node that has a fate to explain."""

@@ -19,6 +19,7 @@ from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant, Initializer, Literal
 from jaxgraph.ir.types import TensorType, is_float, is_integer
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, require_bytes
+from jaxgraph.util.atomic import ModelFiles
 
 LARGEST_LITERAL = 1024  # elements
 _XLA_ALIGNMENT = 64
@@ -75,7 +76,11 @@ class TensorReader:
     """Reads the tensors of one model, whose file, if it has one, is at `path`."""
 
     def __init__(self, path: Path | None = None, limits: Limits = DEFAULT_LIMITS) -> None:
-        self._external, self._limits = ExternalData(path), limits
+        self._path, self._external, self._limits = path, ExternalData(path), limits
+
+    def files(self) -> ModelFiles:
+        """The model's own, and the data files of the tensors that were read."""
+        return ModelFiles(self._path, tuple(self._external.files))
 
     def read(self, tensor: TensorProto, raw: np.ndarray | None = None) -> np.ndarray:
         """`raw` is the tensor's `raw_data`, if that was lifted out of the message."""

@@ -67,7 +67,7 @@ def kernels(
     from jaxgraph.views import tables
 
     settings.check_outputs([save], subject)
-    source_map = _source_map(subject, settings)
+    source_map = _source_map(subject, settings, save)
     console.show(tables.kernels(source_map.kernels(pattern)))
     if save is not None:
         source_map.save(save)
@@ -152,9 +152,9 @@ def rules() -> None:
     console.show(tables.rules(catalogue()))
 
 
-def _source_map(subject: Path, settings: Settings) -> SourceMap:
+def _source_map(subject: Path, settings: Settings, output: Path | None = None) -> SourceMap:
     if not _is_source_map(subject):
-        return settings.compile_whole(subject).source_map()
+        return settings.compile_whole(subject, output).source_map()
     source_map = jaxgraph.SourceMap.load(subject)
     if settings != Settings():
         raise Error(

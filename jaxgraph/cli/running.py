@@ -37,12 +37,13 @@ def demo(
     from jaxgraph.cli.demo_network import build
     from jaxgraph.compiler import examples
     from jaxgraph.compiler.driver import Compiler
+    from jaxgraph.converters.export.saving import checked_path
     from jaxgraph.util import atomic
     from jaxgraph.views import tables
 
     network = build().SerializeToString()
     if save is not None:
-        with atomic.replacing(save) as file:
+        with atomic.replacing(checked_path(save, atomic.ModelFiles())) as file:
             file.write(network)
     model = jaxgraph.Model(compiler := Compiler(network))
     inputs, _ = examples.complete(compiler.interface, {})
@@ -66,7 +67,7 @@ def run(
     from jaxgraph.views import tables
 
     settings.check_outputs([output], model)
-    program, feed = settings.compile(model)
+    program, feed = settings.compile(model, output)
     results = program.run(feed)
     show(tables.outputs(results))
     if output is not None:
@@ -88,7 +89,7 @@ def profile(
     from jaxgraph.views import tables
 
     settings.check_outputs([json, csv, perfetto], model)
-    program, feed = settings.compile(model)
+    program, feed = settings.compile(model, json, csv, perfetto)
     measured = program.profile(feed, runs=runs)
     show(tables.profile(measured, by.value, top))
     exports = (measured.to_json, json), (measured.to_csv, csv), (measured.to_perfetto, perfetto)
@@ -133,7 +134,7 @@ def dump(
     from jaxgraph.views import tables
 
     settings.check_outputs([save], model)
-    program, feed = settings.compile(model)
+    program, feed = settings.compile(model, save)
     result = program.dump(feed, pattern, op_type=op_type, save=save)
     if json:
         show(dumps(result.to_dict()))

@@ -66,12 +66,15 @@ class Settings:
         None
     )
 
-    def load(self, path: Path) -> Compiler:
+    def load(self, path: Path, *outputs: Path | None) -> Compiler:
+        """`outputs` are the files that the command will write."""
         from jaxgraph.compiler.driver import Compiler
 
         given = {"nodes": self.max_nodes, "nesting": self.max_nesting, "bytes": self.max_bytes}
         limits = {name: value for name, value in given.items() if value is not None}
-        return Compiler(path, limits=jaxgraph.Limits(**limits))
+        compiler = Compiler(path, limits=jaxgraph.Limits(**limits))
+        compiler.source.files.spare(*outputs)
+        return compiler
 
     @property
     def options(self) -> dict[str, Any]:
@@ -122,21 +125,23 @@ class Settings:
             notice(f"note: taken to be 1: {', '.join(assumed)}. Set them with --dim or --shape.")
         return inputs
 
-    def compile(self, path: Path) -> tuple[Program, dict[str, Any]]:
-        compilation, feed = self._compilation(path, is_lazy=False)
+    def compile(self, path: Path, *outputs: Path | None) -> tuple[Program, dict[str, Any]]:
+        compilation, feed = self._compilation(self.load(path, *outputs), is_lazy=False)
         return jaxgraph.Program(compilation), feed
 
-    def compile_whole(self, path: Path, is_lazy: bool = False) -> Program:
+    def compile_whole(self, path: Path, *outputs: Path | None, is_lazy: bool = False) -> Program:
         """With all of its stages, which takes a run if there are several."""
-        compilation, feed = self._compilation(path, is_lazy and not self.dump_to)
+        compilation, feed = self._compilation(
+            self.load(path, *outputs), is_lazy and not self.dump_to
+        )
         if not compilation.options.target.can_run:
             notice("note: compiled without autotuning, so a real card may pick other kernels.")
         elif not compilation.first.is_last:
             compilation.run(feed)
         return jaxgraph.Program(compilation)
 
-    def _compilation(self, path: Path, is_lazy: bool) -> tuple[Compilation, dict[str, Any]]:
-        feed = self.feed(compiler := self.load(path))
+    def _compilation(self, compiler: Compiler, is_lazy: bool) -> tuple[Compilation, dict[str, Any]]:
+        feed = self.feed(compiler)
         options = compiler.options(self.options)
         return compiler.compile(compiler.signature(feed), options, is_lazy), feed
 

@@ -49,8 +49,8 @@ def report(
     """Write one HTML file that links the ONNX nodes, the IR, StableHLO and XLA's HLO."""
     settings.check_outputs([output], model)
     if profile:
-        program, feed = settings.compile(model)
+        program, feed = settings.compile(model, output)
         program.report(output, profile=program.profile(feed, runs=runs))
     else:
-        settings.compile_whole(model).report(output)
+        settings.compile_whole(model, output).report(output)
     show(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Open it in a browser.")

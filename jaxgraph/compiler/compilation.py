@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgraph.compiler.inputs import Interface
+from jaxgraph.compiler.inputs import Interface, detached
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.run import Caller, Run, Stopwatch
 from jaxgraph.compiler.stages import Stage, Stages
@@ -26,13 +26,14 @@ from jaxgraph.provenance.source_map import SourceMap
 from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.sharded import readable
 from jaxgraph.util.cache import Cache
 
 _ARRAYS = (np.ndarray, jax.Array)
 
 
-class Compilation:
+class Compilation(ProcessLocal):
     def __init__(
         self, source: SourceModel, interface: Interface, types: dict[str, DataType], stages: Stages
     ) -> None:
@@ -54,13 +55,16 @@ class Compilation:
         if self.options.dump:
             self.source_map().save(os.path.join(self.options.dump.folder, SOURCE_MAP_NAME))
 
+    @exhaustion_as_error
     def launch(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
         """The outputs on the device, without waiting for them."""
+        require_own_runtime()
         if self._is_plain and self._fit_as_they_are(inputs) and not log.isEnabledFor(logging.INFO):
             imported = self.first.imported
-            results = self.first.executable([inputs[name] for name, _ in imported.inputs], None)
+            arrays = [detached(inputs[name]) for name, _ in imported.inputs]
+            results = self.first.executable(arrays, None)
             return {name: results[index] for name, index in self._positions.items()}
-        outputs = self.execute(inputs, reads_checks=False)
+        outputs = self.execute(inputs, is_awaited=False)
         if self.first.is_last:
             return outputs
         return {name: _map_tensors(self._to_device, value) for name, value in outputs.items()}
@@ -74,16 +78,21 @@ class Compilation:
             return {name: _map_tensors(to_numpy, x) for name, x in outputs.items()}
 
     def execute(
-        self, inputs: Mapping[str, Any], caller: Caller | None = None, *, reads_checks: bool = True
+        self, inputs: Mapping[str, Any], caller: Caller | None = None, *, is_awaited: bool = True
     ) -> dict[str, Data]:
+        require_own_runtime()
         target = self.options.target
         if not target.can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
         values = self._accept(inputs)
+        if not is_awaited:
+            values = {name: detached(value) for name, value in values.items()}
         if not self.first.is_last:  # the host may have to read any of them
             values = {name: _map_tensors(readable, value) for name, value in values.items()}
         caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
-        results = Run(self.stages, caller, reads_checks).through(self.first, self.start, values)
+        results = Run(self.stages, caller, reads_checks=is_awaited).through(
+            self.first, self.start, values
+        )
         return dict(zip(self.start.outputs, results, strict=True))
 
     def compiled_stages(self, among: tuple[Stage, ...] = ()) -> list[Stage]:
@@ -104,6 +113,7 @@ class Compilation:
                 self.source.origins(),
                 self.source.producers(),
                 self.options.target.name,
+                self.source.files,
             )
 
         return self._maps.get((stages, executables), make)

@@ -27,6 +27,7 @@ from jaxgraph.limits import DEFAULT_LIMITS, Limits
 from jaxgraph.rewrites.targets.precision import require_matches
 from jaxgraph.runtime.executable import KeySequence
 from jaxgraph.runtime.partitioning import Partitioning, Patterns, Tensors
+from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.util.cache import Cache
 
@@ -34,7 +35,7 @@ _PROGRAMS_KEPT = 32
 OPTION_NAMES = list(inspect.signature(Options.of).parameters)[1:]
 
 
-class Compiler:
+class Compiler(ProcessLocal):
     def __init__(
         self,
         source: Source,
@@ -60,6 +61,7 @@ class Compiler:
         self._is_supported = False
 
     def options(self, given: Mapping[str, Any]) -> Options:
+        require_own_runtime()
         for name in given.keys() - OPTION_NAMES:
             raise Error(f"there is no option {name!r}.{did_you_mean(name, OPTION_NAMES)}")
         return Options.of(self._partition, **given)

@@ -13,9 +13,12 @@ import numpy as np
 from jaxgraph.converters.importing.context import ON_HOST
 from jaxgraph.converters.importing.frontier import DataType, type_of
 from jaxgraph.converters.reading.source import Declared, SourceGraph
+from jaxgraph.converters.reading.tensors import aligned_bytes
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
+
+_WORTH_ALIGNING = 1 << 16  # bytes. JAX copies an unaligned array once more.
 
 
 class Interface:
@@ -112,6 +115,19 @@ class Interface:
         raise Error(f"the model has no input {name!r}.{hint} Expected: {expected or 'none'}")
 
 
+def detached(value: Any) -> Any:
+    """An input that its owner is free to change while XLA, which reads it in place, still runs."""
+    if isinstance(value, list):
+        return [detached(item) for item in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.nbytes < _WORTH_ALIGNING or value.dtype == np.object_:
+        return np.array(value, order="C")
+    copy = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
+    copy[...] = value
+    return copy
+
+
 def _accept(name: str, data: Any, declared: Declared) -> Any:
     if declared.element is None:
         return _accept_tensor(name, data, declared)
@@ -181,7 +197,8 @@ def _adopted(data: Any) -> jax.Array:
 
     with jax.enable_x64(True):
         array = jax.dlpack.from_dlpack(data)
-        return jax.device_put(array, Format(Layout(tuple(range(array.ndim))), array.sharding))
+        array = jax.device_put(array, Format(Layout(tuple(range(array.ndim))), array.sharding))
+        return jax.block_until_ready(array.copy())  # its owner may change it while a program runs
 
 
 def _always_fits(given: np.dtype, dtype: np.dtype) -> bool:

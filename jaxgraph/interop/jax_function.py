@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgraph.compiler import examples
 from jaxgraph.compiler.build import build
-from jaxgraph.compiler.inputs import Interface
+from jaxgraph.compiler.inputs import Interface, detached
 from jaxgraph.compiler.options import Options
 from jaxgraph.converters.dialect import NO_LOWERING, Dialect
 from jaxgraph.converters.importing.frontier import (
@@ -33,13 +33,14 @@ from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import onnx_semantics
 from jaxgraph.runtime.lowering import has_float64
+from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.traceable import Traceable
 from jaxgraph.util.cache import Cache
 
 _SIGNATURES_KEPT = 32
 
 
-class PureFunction:
+class PureFunction(ProcessLocal):
     """`fn(params, inputs, key=None)`. Folded weights are traced from `params` on each call."""
 
     def __init__(self, graph: SourceGraph, dialect: Dialect, options: Options) -> None:
@@ -57,6 +58,7 @@ class PureFunction:
     def __call__(
         self, params: Mapping[str, Any], inputs: Mapping[str, Any], key: jax.Array | None = None
     ) -> dict[str, Any]:
+        require_own_runtime()
         self._check(params)
         _require_fixed_shapes(inputs)
         is_64_bit = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
@@ -71,11 +73,9 @@ class PureFunction:
                 )
             _check_key(key, function.random_nodes)
             given = {**params, **values}
-            outputs = function([select(given.__getitem__, x) for x in stage.inputs], key, is_64_bit)
+            operands = [detached(select(given.__getitem__, slot)) for slot in stage.inputs]
+            outputs = function(operands, detached(key), is_64_bit)
         return {name: gather(stage.results[name], outputs) for name in self._graph.outputs}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> PureFunction:
-        return self  # it never changes, and Flax copies modules
 
     def __repr__(self) -> str:
         inputs, outputs = ", ".join(self._interface.required), ", ".join(self._graph.outputs)

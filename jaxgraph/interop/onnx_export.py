@@ -44,6 +44,7 @@ def export(
     options: Options,
     path: PathLike | None = None,
 ) -> onnx.ModelProto:
+    target = None if path is None else saving.checked_path(path, source.files)
     interface = [*source.graph.inputs, *source.graph.outputs]
     for name in interface:
         if name != utf8(name):
@@ -79,7 +80,7 @@ def export(
         else:
             weights[name] = array
     _check(model, weights)
-    saving.finish(model, weights, path)
+    saving.finish(model, weights, target, source.files)
     return model
 
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.parser
 from google.protobuf.message import Message
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from jaxgraph.converters.export import saving
+from jaxgraph.converters.reading import formats
 from jaxgraph.converters.reading.files import Source, read_model
 from jaxgraph.converters.reading.source import with_subgraphs
 from jaxgraph.converters.reading.tensors import TensorReader, numpy_dtype
@@ -20,7 +19,7 @@ from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.interop import trainable
 from jaxgraph.ir.constants import Literal
 from jaxgraph.ir.types import TensorType, is_float
-from jaxgraph.util.atomic import PathLike
+from jaxgraph.util.atomic import ModelFiles, PathLike
 
 _LARGE = 1024  # bytes. Runtimes want shapes and the like inside the model.
 _DATA_FIELDS = (
@@ -37,10 +36,10 @@ def write_weights(source: Source, weights: Mapping[str, Any], path: PathLike) ->
     Each is converted to its initializer's element type, and all else is kept. `path` may be
     `source`, even while that is loaded. Past 2 GB, the weights go into a second file beside it.
     """
-    target = saving.checked_path(path)
     if not isinstance(weights, Mapping):
         raise Error(f"weights must be a mapping from names to arrays, not {type(weights).__name__}")
-    model, reader, copies = _open(source)
+    model, reader, copies, files = _open(source)
+    target = saving.checked_path(path, files)
     stored = _initializers(model)
     for name, original in copies.items():
         if name in weights or original in weights:
@@ -62,22 +61,23 @@ def write_weights(source: Source, weights: Mapping[str, Any], path: PathLike) ->
     for tensor, raw in contents:
         if fits or raw.size < _LARGE:
             tensor.raw_data = raw.tobytes()
-    saving.save(model, [(t, raw) for t, raw in contents if not t.HasField("raw_data")], target)
+    external = [(tensor, raw) for tensor, raw in contents if not tensor.HasField("raw_data")]
+    saving.save(model, external, target, files)
 
 
-def _open(source: Source) -> tuple[onnx.ModelProto, TensorReader, dict[str, str]]:
-    """A message of our own, a reader for its external data, and its `trainable.copies`."""
+def _open(source: Source) -> tuple[onnx.ModelProto, TensorReader, dict[str, str], ModelFiles]:
+    """A message of our own, a reader for its external data, its `trainable.copies`, its files."""
     loaded = read_model(source)  # refuses whatever `load` does
-    model = onnx.ModelProto()
+    model, file = onnx.ModelProto(), loaded.files.model
     if isinstance(source, onnx.ModelProto):
         model.CopyFrom(source)
-    elif isinstance(source, bytes | bytearray | memoryview):
-        model.ParseFromString(bytes(source))
-    elif loaded.path is None:
-        model = onnx.parser.parse_model(Path(source).read_text("utf-8-sig"))
     else:
-        model.ParseFromString(loaded.path.read_bytes())
-    return model, TensorReader(loaded.path), trainable.copies(loaded.graph)
+        data = file.read_bytes() if file else bytes(source)  # type: ignore[arg-type]
+        if form := formats.form_of(data[: formats.HEAD], file.suffix if file else ""):
+            model = formats.parse(data, form, "the model")
+        else:
+            model.ParseFromString(data)
+    return model, TensorReader(file), trainable.copies(loaded.graph), loaded.files
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:

@@ -19,6 +19,7 @@ from jaxgraph.provenance.hlo.dataflow import Op, unique
 from jaxgraph.provenance.hlo.opcodes import COLLECTIVES, CONTROL, HEAVY, MOVES
 from jaxgraph.provenance.records import Explanation, Kernel, StageMap, stage_prefix
 from jaxgraph.provenance.source_map import SourceMap
+from jaxgraph.util.atomic import ModelFiles
 
 _NOTABLE = (  # a kernel that holds several of these is named after the first
     *sorted(HEAVY),
@@ -41,6 +42,7 @@ def build(
     origins: Mapping[str, Origin],
     producers: Mapping[str, str],
     target: str,
+    model_files: ModelFiles,
 ) -> SourceMap:
     """`graphs` also has the stages that needed no XLA. `producers` has each tensor's node."""
     origins = {**origins, **{k: v for g in graphs for k, v in g.ledger.origins.items()}, **origins}
@@ -70,7 +72,7 @@ def build(
         module = origin.module or id.rpartition("/")[0]
         story = (fate, reason, tuple(kernels[id]), inferred, unique(rules[id]))
         nodes[id] = Explanation(id, origin.op_type, *story, module, origin.parent)
-    return SourceMap(target, jax.__version__, nodes, maps)
+    return SourceMap(target, jax.__version__, nodes, maps, model_files)
 
 
 def _stage_map(stage: CompiledStage, prefix: str, producers: Mapping[str, str]) -> StageMap:

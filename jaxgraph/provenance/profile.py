@@ -140,7 +140,7 @@ class Profile(Tabular):
         }
         for name in ("by_node", "by_op_type", "by_module"):
             document[name] = {group: vars(share) for group, share in getattr(self, name).items()}
-        return _exported(json.dumps(document, indent=1), path)
+        return self._exported(json.dumps(document, indent=1), path)
 
     def to_csv(self, path: atomic.PathLike | None = None) -> str:
         """One row a kernel. Its nodes are a JSON list, so no name can pass for a formula."""
@@ -151,7 +151,7 @@ class Profile(Tabular):
         for kernel in self.kernels:
             lists = json.dumps(kernel.nodes), json.dumps(kernel.inferred)
             writer.writerow((*(getattr(kernel, column) for column in columns), *lists))
-        return _exported(text.getvalue(), path)
+        return self._exported(text.getvalue(), path)
 
     def to_perfetto(self, path: atomic.PathLike | None = None) -> str:
         """The timeline of all runs, in the JSON trace format that ui.perfetto.dev opens."""
@@ -175,7 +175,13 @@ class Profile(Tabular):
             }
             for name, event in self._events
         ]
-        return _exported(json.dumps({"traceEvents": threads + slices}), path)
+        return self._exported(json.dumps({"traceEvents": threads + slices}), path)
+
+    def _exported(self, text: str, path: atomic.PathLike | None) -> str:
+        if path is not None:
+            self._map._model_files.spare(path)
+            atomic.write_text(path, text)
+        return text
 
     def __repr__(self) -> str:
         return (
@@ -190,9 +196,3 @@ def _by_kernel(source_map: SourceMap, events: Sequence[Event]) -> list[tuple[str
     prefixes[""] = ""
     ours = (event for event in events if event.module in prefixes)
     return [(prefixes[event.module] + event.instruction, event) for event in ours]
-
-
-def _exported(text: str, path: atomic.PathLike | None) -> str:
-    if path is not None:
-        atomic.write_text(path, text)
-    return text

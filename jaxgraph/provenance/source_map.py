@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.provenance import map_file
@@ -24,6 +24,7 @@ class SourceMap(Tabular):
     jax_version: str
     _nodes: Mapping[str, Explanation]
     _stages: tuple[StageMap, ...]
+    _model_files: atomic.ModelFiles = field(default_factory=atomic.ModelFiles, compare=False)
 
     def kernels(self, pattern: str | None = None) -> Kernels:
         """All kernels in XLA's order, or those whose name, or one of whose nodes, fits a glob."""
@@ -73,6 +74,7 @@ class SourceMap(Tabular):
 
     def save(self, path: atomic.PathLike) -> None:
         """Write it as JSON, which every later release can read. It holds no weights."""
+        self._model_files.spare(path)
         map_file.write(path, self.target, self.jax_version, self._nodes, self._stages)
 
     @classmethod

@@ -24,6 +24,7 @@ from jaxgraph.limits import exhaustion, exhaustion_as_error
 from jaxgraph.ops.registry import Array, is_random, onnx_semantics
 from jaxgraph.runtime import buffers
 from jaxgraph.runtime.lowering import Lowering, xla_options
+from jaxgraph.runtime.processes import require_own_runtime
 from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import (
     WeightStore,
@@ -99,6 +100,7 @@ class Executable:
 
     @contextlib.contextmanager
     def _refusals(self) -> Iterator[None]:
+        require_own_runtime()
         try:
             yield
         except (RuntimeError, MemoryError, OverflowError) as error:
@@ -131,6 +133,7 @@ class Executable:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
+        require_own_runtime()
         with onnx_semantics(), jax.default_matmul_precision(self._precision), self._on_devices():
             yield
 

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +23,35 @@ def as_path(path: object) -> Path:
     if not isinstance(text, str) or "\0" in text:
         raise Error(f"expected a path, not {path!r:.100}")
     return Path(text)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The files that a model was read from, which nothing that is made of it may replace."""
+
+    model: Path | None = None
+    data: tuple[Path, ...] = ()
+
+    def spare(self, *outputs: PathLike | None, may_be_model: bool = False) -> None:
+        """Raises if an output is one of them, under whatever name."""
+        for path in (as_path(each) for each in outputs if each is not None):
+            if self.holds_data(path):
+                raise Error(f"{path} is the model's external data, which jaxgraph never overwrites")
+            if not may_be_model and self.is_model(path):
+                raise Error(f"{path} is the model, which jaxgraph never overwrites with a result")
+
+    def is_model(self, path: Path) -> bool:
+        return self.model is not None and _is_same_file(path, self.model)
+
+    def holds_data(self, path: Path) -> bool:
+        return any(_is_same_file(path, file) for file in self.data)
+
+
+def _is_same_file(a: Path, b: Path) -> bool:
+    try:
+        return a.samefile(b)
+    except OSError:
+        return False
 
 
 def require_writable(path: PathLike) -> None:

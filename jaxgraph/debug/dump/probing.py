@@ -33,6 +33,7 @@ def dump(
 ) -> Dump:
     options, stages = compilation.options, compilation.stages
     def_use = DefUse(compilation.source.graph)
+    compilation.source.files.spare(save)
     chosen = _choose(def_use, pattern, op_type)
     wanted = {name for node in chosen for name in (*node.inputs, *node.outputs)}
     values = compilation.interface.accept(inputs)

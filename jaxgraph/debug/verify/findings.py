@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jaxgraph.debug.interpreter.def_use import Iteration, describe
 from jaxgraph.debug.tolerance import Comparison
 from jaxgraph.errors import Error, harmless
-from jaxgraph.util.atomic import PathLike
+from jaxgraph.util.atomic import ModelFiles, PathLike, as_path
 from jaxgraph.util.display import Tabular, shortened
 
 _CAUSES = {
@@ -48,6 +48,7 @@ class Verification(Tabular):
     keep_float32: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     _reproduce: Callable[[PathLike], Path] | None = None
+    _model_files: ModelFiles = field(default_factory=ModelFiles, compare=False)
 
     def reproduce(self, folder: PathLike) -> Path:
         """Write the guilty nodes as `model.onnx`, whose path it returns, and `test_data_set_0`.
@@ -56,6 +57,8 @@ class Verification(Tabular):
         """
         if self._reproduce is None:
             raise Error("there is nothing to reproduce: no node was found to diverge")
+        # Of the files that are there, it replaces only those of an earlier reproduction.
+        self._model_files.spare(as_path(folder) / "model.onnx")
         return self._reproduce(folder)
 
     @property

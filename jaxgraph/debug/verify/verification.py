@@ -250,6 +250,7 @@ class _Inquiry:
             rewrite,
             notes=tuple(dict.fromkeys(self._notes)),
             _reproduce=reproduce,
+            _model_files=self._compiler.source.files,
         )
 
 

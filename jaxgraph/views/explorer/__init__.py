@@ -43,6 +43,7 @@ class Report:
 def report(
     compilation: Compilation, path: atomic.PathLike | None, profile: Profile | None
 ) -> Report:
+    compilation.source.files.spare(path)
     content = document(compilation, profile)
     html = render(content)
     if path is not None:
