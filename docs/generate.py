@@ -39,6 +39,10 @@ last version at or before it.
 
 Whatever its op, a node that reads or makes strings, maps or float6 tensors runs on the host. An
 attribute or a mode that is not implemented is refused. [Running models](running.md) has more.
+
+Affine, Crop, DynamicSlice, ImageScaler, ParametricSoftplus, Scale and ScaledTanh are experimental
+ops that ONNX has dropped. They run as in ONNX Runtime, and so does MeanVarianceNormalization before
+opset 9. MatMulBnb4 with `transB=0` follows its schema, which ONNX Runtime's CPU kernel does not.
 """
 
 _RULES = """\

@@ -48,6 +48,8 @@ def _kind(item: Item) -> Kind:
 @functools.cache
 def _schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
     """ONNX Runtime has some ops, such as LayerNormalization, in opsets before their first."""
+    if (domain, op_type) == ("", "MeanVarianceNormalization") and opset < 9:
+        return None  # it had other attributes then
     return find_schema(domain, op_type, opset) or next(iter(_versions(domain, op_type)), None)
 
 
@@ -163,7 +165,10 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _BYTES = ("int8", "uint8")
 _FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+
 _TYPES = {
+    "a": (*_FLOATS, *_INTEGERS, "bool", "complex64", "complex128", "object"),
     "b": ("bool",),
     "f": _FLOATS,
     "i": ("int32", "int64"),
@@ -175,11 +180,14 @@ _TYPES = {
 
 # A letter of the table above for each input. Only QLinearConcat has more, in threes.
 _INPUTS = {
+    "Affine": "f",
     "Attention": "fffiffi",
     "BiasGelu": "ff",
+    "Crop": "f",
     "DequantizeLinear": "QfQ",
     "DynamicQuantizeLSTM": "fqqfiffffqfq",
     "DynamicQuantizeMatMul": "fqfqf",
+    "DynamicSlice": "aiii",
     "EmbedLayerNormalization": "iifffffii",
     "FastGelu": "ff",
     "FusedConv": "ffff",
@@ -188,9 +196,13 @@ _INPUTS = {
     "GatherBlockQuantized": "QifQ",
     "Gelu": "f",
     "GroupQueryAttention": "fffcciiffiffffffi",
+    "ImageScaler": "f",
+    "MatMulBnb4": "fqf",
     "MatMulIntegerToFloat": "qqffqqf",
     "MatMulNBits": "fqfcif",
+    "MeanVarianceNormalization": "f",
     "MultiHeadAttention": "ffffifffii",
+    "ParametricSoftplus": "f",
     "QAttention": "qqfffiqqf",
     "QEmbedLayerNormalization": "iiqqqqqifffffqqqqq",
     "QGemm": "qfqqfqifq",
@@ -207,6 +219,8 @@ _INPUTS = {
     "QuantizeLinear": "ffQ",
     "QuickGelu": "f",
     "RotaryEmbedding": "fiff",
+    "Scale": "f",
+    "ScaledTanh": "f",
     "SimplifiedLayerNormalization": "ff",
     "SkipLayerNormalization": "fffff",
     "SkipSimplifiedLayerNormalization": "ffff",

@@ -88,6 +88,50 @@ def _first_columns(c: Context, x: Value, count: int) -> Value:
     return x if x.shape[1] == count else c.slice(x, ranges=[(0, x.shape[0], 1), (0, count, 1)])
 
 
+# What bitsandbytes' sixteen codes stand for, by quant_type: FP4, and NF4 (the normal's quantiles).
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_BNB4_LEVELS = {
+    0: (*_FP4, *(-level for level in _FP4)),
+    1: (
+        *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+    ),
+}
+
+
+@converts("MatMulBnb4", domain="com.microsoft")
+def matmul_bnb4(
+    c: Context,
+    a: Value,
+    b: Value,
+    peaks: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,  # only keeps ONNX Runtime from caching the weights
+) -> Value:
+    """The blocks run through the flattened (N, K) matrix, and a byte's high half comes first."""
+    c.require(quant_type in _BNB4_LEVELS, f"quant_type={quant_type} is not supported")
+    c.require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
+    depth, count = K if transB else N, N * K
+    pairs, blocks = -(-count // 2), -(-count // block_size)
+    c.require(a.shape[-1:] == (depth,), f"the rows of {a.type} do not have {depth} elements")
+    fits = b.type.size >= pairs and peaks.type.size >= blocks
+    c.require(fits, f"needs {pairs} bytes and {blocks} scales, not {b.type} and {peaks.type}")
+
+    def first(x: Value, size: int) -> Value:
+        return _first_columns(c, c.reshape(x, shape=(1, -1)), size)
+
+    codes = c.flip(_unpacked(c, c.reshape(b, shape=(-1, 1)), 4, 2), axes=[1])
+    levels = c.gather(c.literal(_BNB4_LEVELS[quant_type], a.dtype), first(codes, count), axis=0)
+    scales = c.repeat(first(peaks, blocks), axis=1, count=min(block_size, count))
+    weights = c.reshape(c.mul(levels, first(scales, count)), shape=(N, K))
+    return c.matmul(a, transposed(c, weights) if transB else weights)
+
+
 @converts("GatherBlockQuantized", domain="com.microsoft")
 def gather_block_quantized(
     c: Context,

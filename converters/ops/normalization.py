@@ -116,11 +116,24 @@ def instance_normalization(
 
 @converts("MeanVarianceNormalization")
 def mean_variance_normalization(
-    c: Context, x: Value, *, axes: Sequence[int], epsilon: float = 1e-9
+    c: Context,
+    x: Value,
+    *,
+    axes: Sequence[int] | None = None,
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
 ) -> Value:
+    if c.opset < 9:  # the experimental op, as ONNX Runtime has it
+        c.require(axes is None, "the attribute 'axes' is not supported in this opset")
+        c.require(x.rank > 0, "its input is a scalar")
+        axes, epsilon = [i for i in range(min(x.rank, 4)) if i != 1 or across_channels], 0.0
     wide = widened(c, x)
     mean, variance = moments(c, wide, sorted(c.axes(axes or range(x.rank), x.rank)), keepdims=True)
-    return c.as_type(c.div(c.sub(wide, mean), c.add(c.sqrt(variance), epsilon)), x.dtype)
+    y = c.sub(wide, mean)
+    if normalize_variance:
+        y = c.div(y, c.add(c.sqrt(variance), epsilon))
+    return c.as_type(y, x.dtype)
 
 
 @converts("LpNormalization")

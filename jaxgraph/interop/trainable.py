@@ -42,6 +42,7 @@ _SETTINGS: Mapping[str, Container[int]] = {
     "DynamicQuantizeLSTM": (8, 10),
     "DynamicQuantizeMatMul": (2,),
     "GroupQueryAttention": (7, 8, 12, 13),
+    "MatMulBnb4": (2,),
     "QAttention": (3, 4),
     "QEmbedLayerNormalization": range(8, 13),
     "QGemm": (1, 4, 7),

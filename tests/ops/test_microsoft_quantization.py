@@ -136,6 +136,23 @@ def test_gather_block_quantized(dtype, data, scale, zero_points, attributes, wit
     check("GatherBlockQuantized", *inputs, *zeros, block_size=16, **attributes)
 
 
+@pytest.mark.parametrize(
+    ("quant_type", "columns", "depth", "block_size"), [(0, 6, 32, 16), (1, 7, 45, 64)]
+)
+def test_matmul_bnb4(quant_type, columns, depth, block_size):
+    """Blocks may straddle rows, the last may be cut short, and half a byte may be left over."""
+    count = columns * depth
+    weights = Fixed(codes(U8, -(-count // 2))), Fixed(scales(-(-count // block_size)))
+    node = {"K": depth, "N": columns, "block_size": block_size, "quant_type": quant_type}
+    check("MatMulBnb4", floats(2, 3, depth), *weights, **node)
+    # ONNX Runtime's CPU kernel transposes even with transB=0, against its own schema.
+    identity, x = np.eye(depth, dtype=np.float32), floats(3, columns)
+    turned = oracle(*one_node("MatMulBnb4", identity, *weights, domain="com.microsoft", **node))
+    assert_same(run("MatMulBnb4", x, *weights, transB=0, **node), x @ turned["out0"].T)
+    with pytest.raises(jaxgraph.Error, match=r"bytes and .* scales"):
+        run("MatMulBnb4", identity, codes(U8, 7), weights[1], **node)
+
+
 def test_gather_block_quantized_of_float8_and_out_of_range():
     data = Fixed(floats(3, 8).astype(ml_dtypes.float8_e4m3fn))
     check("GatherBlockQuantized", data, ints(2, 3, -4), Fixed(scales(1, 1)), block_size=0)
