@@ -51,6 +51,41 @@ CASES = {
     "its_twin": case(
         "RotaryEmbedding", [X[None, None], ints(0, 1, 1)[None], *TABLES], 1, range(5), **MICROSOFT
     ),
+    "given": case(
+        "GroupQueryAttention",
+        [
+            Q,
+            Q,
+            Q,
+            PAST,
+            PAST,
+            ONE[0],
+            Fixed(np.int32(6)),
+            floats(8, 8),
+            floats(8, 8),
+            ints(1)[None],
+        ],
+        9,
+        range(8),
+        do_rotary=1,
+        **GROUPED,
+    ),
+    "blocks": case(
+        "MatMulNBits",
+        [
+            floats(1, 32),
+            Fixed(np.ones((2, 2, 8), np.uint8)),
+            Fixed(floats(4)),
+            None,
+            np.ones(32, np.int32),
+        ],
+        4,
+        range(2),
+        K=32,
+        N=2,
+        block_size=16,
+        **MICROSOFT,
+    ),
     "cached": case(
         "GroupQueryAttention",
         [Q, Q, Q, PAST, PAST, ONE[0], Fixed(np.int32(6))],
@@ -275,3 +310,25 @@ def test_a_gpu_looks_up_in_one_kernel_and_checks_in_another(types):
     assert (ops(program).count("stored"), ops(program).count("reduce_max")) == (1, 3 - types)
     with pytest.raises(jaxgraph.Error, match=r"'type'.* index -6 .* 5 entries"):
         program.run(feed | {"types": ints(-6, 0)[:types]})
+
+
+def test_a_loop_on_the_host_and_a_score_modifier_are_checked():
+    model = parse(
+        """<ir_version: 10, opset_import: ["": 24, "ai.onnx.preview": 1]>
+        g (float[1,1,6,16] q, float[2] table, int64 i, int64 count) => (y, grown) {
+            y = ai.onnx.preview.FlexAttention <score_mod = add (float[] s) => (float[] t) {
+                [bias] b = Gather(table, i)  t = Add(s, b)
+            }> (q, q, q)
+            grown = Loop(count, yes, table) <body = b (int64 n, bool go, float[] x) => (on, more) {
+                [step] item = Gather(table, n)  more = Concat<axis = 0>(x, x)
+                on = Equal(item, item)
+            }>
+        }""",
+        yes=np.array(True),
+    )
+    feed = {"q": PAST, "table": floats(2), "i": np.int64(1), "count": np.int64(2)}
+    program = jaxgraph.load(model).compile(feed)
+    assert_same(program.run(feed)["grown"], np.tile(floats(2), 4))
+    for changes, complaint in ({"i": 2}, "'bias'.* index 2 "), ({"count": 3}, "'step'.* index 2 "):
+        with pytest.raises(jaxgraph.Error, match=complaint):
+            program.run(feed | changes)

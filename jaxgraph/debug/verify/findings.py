@@ -57,8 +57,8 @@ class Verification(Tabular):
         """
         if self._reproduce is None:
             raise Error("there is nothing to reproduce: no node was found to diverge")
-        # Of the files that are there, it replaces only those of an earlier reproduction.
-        self._model_files.spare(as_path(folder) / "model.onnx")
+        if self._model_files.is_model(path := as_path(folder) / "model.onnx"):
+            raise Error(f"{path} is the model, which was verified: choose an empty folder")
         return self._reproduce(folder)
 
     @property
