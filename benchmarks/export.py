@@ -13,6 +13,7 @@ MAKERS = {
     "minilm-ort": ort_tools.fuse_minilm,
     "minilm-ort-fp16": ort_tools.fuse_minilm,
     "resnet50-qdq": ort_tools.quantize_resnet,
+    "smollm2-int4": ort_tools.build_smollm2,
 } | dict.fromkeys(zoo.EXPORTED, pytorch.export)
 
 

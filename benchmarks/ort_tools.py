@@ -1,7 +1,10 @@
-"""Models of the zoo after ONNX Runtime's own optimizer and quantizer."""
+"""Models of the zoo after ONNX Runtime's own optimizer, quantizer and model builder."""
 
 from __future__ import annotations
 
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -41,3 +44,13 @@ def quantize_resnet(name: str, path: Path) -> None:
         quant_format=quantization.QuantFormat.QDQ,
         per_channel=True,
     )
+
+
+def build_smollm2(name: str, path: Path) -> None:
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+    model = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu"]
+    with tempfile.TemporaryDirectory() as cache:
+        folders = ["-o", str(path.parent), "-c", cache]
+        subprocess.run(
+            [*builder, *model, *folders, "--extra_options", "hf_token=false"], check=True
+        )

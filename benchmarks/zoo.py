@@ -11,6 +11,7 @@ FOLDER = Path(os.environ.get("JAXGRAPH_MODELS", Path.home() / ".cache" / "jaxgra
 
 # name -> (Hugging Face repository, file), used as published
 PUBLISHED = {
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
@@ -34,6 +35,9 @@ CACHE = {
     for layer in range(6)
     for part in ("key", "value")
 }
+
+# smollm2-int4: the inputs that hold its cache
+SMOLLM2_PAST = [f"past_key_values.{i}.{part}" for i in range(30) for part in ("key", "value")]
 
 
 def exported_path(name: str) -> Path:
@@ -59,6 +63,12 @@ def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[
     rng = np.random.default_rng(0)
     if name.startswith("resnet50"):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    if name == "kokoro":  # it takes one utterance at a time
+        return {
+            "input_ids": np.pad(rng.integers(43, 160, (1, tokens - 2)), ((0, 0), (1, 1))),
+            "style": rng.standard_normal((1, 256), np.float32) / 10,
+            "speed": np.ones(1, np.float32),
+        }
     mask = np.ones((batch, tokens), np.int64)
     mask[1:, tokens - tokens // 4 :] = 0
     if name == "piper":
@@ -72,6 +82,9 @@ def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[
         feed["attention_mask"] = np.pad(mask, ((0, 0), (past, 0)), constant_values=1)
         feed["position_ids"] = np.tile(np.arange(past, past + tokens), (batch, 1))
         feed |= {each: rng.standard_normal((batch, 12, past, 64), np.float32) for each in CACHE}
+    elif name == "smollm2-int4":
+        feed["attention_mask"] = np.pad(mask, ((0, 0), (past, 0)), constant_values=1)
+        feed |= {x: rng.standard_normal((batch, 3, past, 64), np.float32) for x in SMOLLM2_PAST}
     elif not name.startswith("distilgpt2"):
         feed["token_type_ids"] = rng.integers(0, 2, (batch, tokens))
     return feed
