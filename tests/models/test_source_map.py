@@ -13,6 +13,8 @@ from tests.provenance.networks import TARGETS
 pytestmark = pytest.mark.models
 
 MODELS = ["minilm", "resnet50", "bert", "distilgpt2"]
+QUANTIZED_OR_FUSED = ["minilm-quantized", "resnet50-qdq", "minilm-ort"]
+DECODERS = ["distilgpt2-cache", "smollm2-int4"]
 
 
 @functools.lru_cache(maxsize=1)
@@ -28,6 +30,13 @@ def test_the_map_is_whole_right_and_tight(name, target, optimize):
     assert faults(program) == []
     counts = sum((inference.score(program, seed) for seed in range(3)), collections.Counter())
     assert min(inference.precision_and_recall(counts)) >= 0.95
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", [*QUANTIZED_OR_FUSED, *DECODERS], scope="module")
+def test_so_is_that_of_a_decoder_and_of_a_quantized_model(name, target):
+    feed = zoo.inputs(name, tokens=1, past=8) if name in DECODERS else zoo.inputs(name)
+    assert faults(loaded(name).compile(feed, target=target)) == []
 
 
 @pytest.mark.parametrize("name", [*MODELS, "piper"])

@@ -1,4 +1,5 @@
 import collections
+import re
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from tests.provenance.networks import (
     TARGETS,
     compiled,
     demo,
+    int4_decoder,
     looping,
+    quantized,
     residual,
     staged,
     transformer,
@@ -24,6 +27,26 @@ from tests.support import floats, ints, parse
 @pytest.mark.parametrize("network", [demo, residual, transformer, looping])
 def test_the_map_is_whole_right_and_tight(network, target, optimize):
     assert faults(compiled(network, target, optimize)) == []
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("network", [int4_decoder, quantized])
+def test_so_is_that_of_a_decoder_and_of_a_quantized_model(network, target):
+    assert faults(compiled(network, target)) == []
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_name_that_comes_through_something_shared_is_no_evidence(target):
+    """All layers unpack with the same shifts, and work out the same positions and masks."""
+    program = compiled(int4_decoder, target)
+    texts = kernel_texts(program.hlo())
+    for kernel in program.kernels():
+        attentions = [id for id in kernel.nodes if id.endswith("attention")]
+        if re.search(r" (exponential|dynamic-update-slice)\(", texts[kernel.name]):
+            assert len(attentions) <= 1, kernel
+        if any(id.endswith(("qkv", "up", "down", "head")) for id in kernel.nodes):
+            assert "embed" not in kernel.nodes or "/layers.0/qkv" in kernel.nodes, kernel
+    assert len(program.explain("less").kernels) <= 2
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from jaxgraph.provenance.alignment import sharing
 from jaxgraph.provenance.alignment.matching import Matches, align
 from jaxgraph.provenance.alignment.plan import Plan
 from jaxgraph.provenance.hlo.dataflow import Op, flatten, innermost, unique
@@ -32,6 +33,8 @@ class Attribution:
         self._output_nodes = output_nodes or {}
         ops = self.flow.ops
         self._matches = align(ops, plan, module.is_share) if plan else _by_name_alone(ops)
+        self._bystanders = sharing.bystanders(ops, self._matches, self._nodes)
+        self._repeats = sharing.repeats(ops, self._matches)
         self._heavy = set(
             self._nodes(op for op in (plan.ops if plan else ops) if op.opcode in HEAVY)
         )
@@ -42,10 +45,13 @@ class Attribution:
 
     def kernel(self, instruction: Instruction) -> Link:
         ops = self.ops_in[instruction]
-        matched = unique(planned for op in ops for planned in self._matches[op])
+        matched = [
+            (op, each) for op in ops if op not in self._repeats for each in self._matches[op]
+        ]
         # The dot's own name first. A dot that is only prepared or finished here is not in here.
         dots = self._nodes(p for op in ops if op.opcode in HEAVY for p in self._matches[op])
-        others = self._nodes(sorted(matched, key=lambda planned: planned.opcode in MOVES))
+        matched.sort(key=lambda pair: pair[1].opcode in MOVES)
+        others = unique(id for op, planned in matched for id in self._worked_for(op, [planned]))
         if dots and instruction.opcode != "call":
             others = tuple(id for id in others if id not in self._heavy)
         nodes = unique((*dots, *others, *self._expansions(ops), *self._exchanged_for(ops)))
@@ -61,7 +67,7 @@ class Attribution:
         for op in self.flow.ops:
             if op.instruction and not (op.is_constant and op.opcode in VIEWS):
                 recorded = self._nodes([op])
-                nodes = self._nodes(self._matches[op]) or recorded
+                nodes = self._worked_for(op, self._matches[op] or [op])
                 found[op.instruction].add(Link(nodes, tuple(n for n in nodes if n not in recorded)))
         links = {each: found[each].pop() for each in found if len(found[each]) == 1}
         is_shared = {each for each in found if each not in links}
@@ -70,6 +76,9 @@ class Attribution:
 
     def _nodes(self, ops: Iterable[Op]) -> tuple[str, ...]:
         return unique(id for op in ops for id in op.nodes or self._in_scopes(op.tokens))
+
+    def _worked_for(self, op: Op, planned: Iterable[Op]) -> tuple[str, ...]:
+        return tuple(id for id in self._nodes(planned) if id not in self._bystanders[op])
 
     def _in_scopes(self, tokens: Iterable[str]) -> list[str]:
         return [id for token in tokens for id in self._ids(token)]

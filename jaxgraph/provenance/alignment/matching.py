@@ -191,11 +191,15 @@ class _Alignment:
 
     def _match_move(self, op: Op) -> tuple[Op, ...]:
         """The planned move with this opcode between the same two computations, or next to them."""
-        if named := self._named.get(op):
-            return named[:1]
+        upstream, downstream = set(self._upstream(op)), self._downstream(op)
+
+        def likeness(move: Op) -> int:
+            return self._is_share(op.size, move.size) + (not upstream.isdisjoint(move.sources))
+
+        if named := self._named.get(op):  # a scope may have several, and share some with others
+            return (max(named, key=likeness),)
         if op.opcode == "copy":  # without a name, a copy is XLA's own
             return ()
-        upstream, downstream = set(self._upstream(op)), self._downstream(op)
         searches = (
             (downstream, upstream),
             (self._upstream(op), None),
