@@ -57,7 +57,8 @@ def parse_model(
     scope = _Scope(limits, opset_versions(proto.opset_import), itertools.count())
     graph = parser.graph(proto.graph, scope, weights)
     metadata = tuple(copy.copy(each) for each in proto.metadata_props if each.key != LEDGER_KEY)
-    return SourceModel(graph, parser.calls, history or Ledger(), proto.ir_version, metadata)
+    kept = tuple(map(copy.copy, proto.functions)) if len(functions) < len(proto.functions) else ()
+    return SourceModel(graph, parser.calls, history or Ledger(), proto.ir_version, metadata, kept)
 
 
 def inline_function(

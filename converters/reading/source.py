@@ -33,6 +33,7 @@ class Declared:
     dtype: np.dtype | None = None
     shape: tuple[Dim, ...] | None = None
     element: Declared | None = None
+    key: int = 0  # a map's, as an ONNX element type
 
     def __str__(self) -> str:
         if self.kind != "tensor":
@@ -122,6 +123,7 @@ class SourceModel:
     history: Ledger  # what became of the original nodes, if the model was exported
     ir_version: int
     metadata: tuple[onnx.StringStringEntryProto, ...]  # all but the history
+    functions: tuple[onnx.FunctionProto, ...]  # its local functions, if any was not inlined
     path: Path | None = None  # its file, if that is in the binary format
     files: ModelFiles = field(default_factory=ModelFiles)
 

@@ -40,7 +40,8 @@ def declared_type(proto: onnx.TypeProto) -> Declared:
     if kind in ("sequence", "optional"):
         return Declared(kind, element=declared_type(getattr(proto, f"{kind}_type").elem_type))
     if kind == "map":
-        return Declared(kind, element=declared_type(proto.map_type.value_type))
+        values = declared_type(proto.map_type.value_type)
+        return Declared(kind, element=values, key=proto.map_type.key_type)
     tensor = proto.tensor_type
     dims = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None

@@ -24,6 +24,24 @@ def test_no_false_alarm(name, precision):
     assert result.ok and result.reference == "ONNX Runtime", str(result)
 
 
+@pytest.mark.parametrize("name", ["minilm"])
+def test_a_model_from_memory_is_compared_with_onnx_runtime(name):
+    model = jaxgraph.load(onnx.load(zoo.path(name)))
+    assert model.verify(zoo.inputs(name, 1, 16), reference="onnxruntime").ok
+
+
+def test_the_stock_int4_decoder_passes():
+    feed = zoo.inputs("smollm2-int4", tokens=8)
+    result = jaxgraph.load(zoo.path("smollm2-int4")).verify(feed, reference="onnxruntime")
+    assert result.ok, str(result)
+
+
+def test_an_atan2_of_noise_is_ill_conditioned():
+    result = jaxgraph.load(zoo.path("kokoro")).verify(zoo.inputs("kokoro", tokens=12))
+    node = "/decoder/decoder/generator/Div"
+    assert (result.culprit, result.first_divergence) == ("conditioning", node), str(result)
+
+
 @pytest.mark.parametrize("name", ["distilgpt2"])
 def test_a_dump_takes_masks_for_what_they_are(name):
     feed = zoo.inputs(name, 2, 16)

@@ -49,7 +49,7 @@ class Check:
 
 def quantizes(node: SourceNode) -> bool:
     """Whether it rounds to a coarse grid, where an input's last bit can move a whole step."""
-    op = node.op_type
+    op = node.op_type.removesuffix("Quantized")  # GatherBlockQuantized only reads such a grid
     return "Quantize" in op or op.startswith(("QLinear", "QGemm", "QAttention", "QEmbed"))
 
 
@@ -88,7 +88,10 @@ def check(
     def_use = trial.def_use
 
     def is_known(name: str) -> bool:
-        return bool(trial.observation(name, iteration)) and def_use.producers[name] not in including
+        # A Constant node stays one, since a kernel may depend on which operands are constant.
+        producer = def_use.producers[name]
+        is_recomputed = producer in including or producer.op_type == "Constant"
+        return bool(trial.observation(name, iteration)) and not is_recomputed
 
     outputs = [name for name in node.outputs if trial.observation(name, iteration)]
     if not outputs or node.op_type == "Constant":
@@ -101,7 +104,7 @@ def check(
         return Check(nodes, iteration, None)
     graph = excerpts.excerpt(nodes, outputs, feed, def_use.constants)
     actual = {name: trial.value(name, iteration) for name in outputs}
-    floor = max([floor, *(tolerance.of_type(x.dtype) for x in feed.values() if _is_half(x))])
+    floor = max([floor, *(tolerance.of_type(x.dtype) for x in feed.values() if is_half(x))])
     if any(map(quantizes, walk(nodes[:-1]))):
         floor = max(floor, tolerance.BY_TYPE["bfloat16"])
     try:
@@ -113,7 +116,7 @@ def check(
             is_rounding = (
                 _only_flips(a, b)
                 if quantizes(node) and worst.remark
-                else _is_noise(worst, b, reference.run(graph, _nudged(feed))[worst.name], feed)
+                else _is_noise(worst, b, reference.run(graph, nudged(feed))[worst.name], feed)
             )
             worst = dataclasses.replace(worst, tolerance=worst.error) if is_rounding else worst
     except ReferenceFailed:
@@ -143,7 +146,7 @@ def feed_for(trial: Trial, nodes: list[SourceNode], iteration: Iteration) -> dic
     return feed
 
 
-def _is_half(data: Any) -> bool:
+def is_half(data: Any) -> bool:
     return isinstance(data, np.ndarray) and data.dtype.name in ("float16", "bfloat16")
 
 
@@ -156,7 +159,7 @@ def _only_flips(actual: np.ndarray, expected: np.ndarray) -> bool:
     return bool(steps.max() <= 1 and steps.sum() <= max(_FLIPS * steps.size, 1))
 
 
-def _nudged(feed: dict[str, Any]) -> dict[str, Any]:
+def nudged(feed: dict[str, Any]) -> dict[str, Any]:
     rng = np.random.default_rng(0)
 
     def nudge(x: np.ndarray) -> np.ndarray:
@@ -165,11 +168,11 @@ def _nudged(feed: dict[str, Any]) -> dict[str, Any]:
     return {name: nudge(x) if _is_real(x) else x for name, x in feed.items()}
 
 
-def _is_noise(comparison: Comparison, expected: Any, nudged: Any, feed: dict[str, Any]) -> bool:
+def _is_noise(comparison: Comparison, expected: Any, other: Any, feed: dict[str, Any]) -> bool:
     """Whether the last bit of the inputs moves the reference as far, as when a sum cancels."""
     if not _is_real(expected):
         return False
-    moved = compare("", nudged, expected, Tolerance(0)).largest_difference
+    moved = compare("", other, expected, Tolerance(0)).largest_difference
     # A jump, such as Floor's, is not noise.
     scale = max(
         (abs(x[np.isfinite(x)]).max(initial=0) for x in feed.values() if _is_real(x)), default=0

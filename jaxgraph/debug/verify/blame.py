@@ -17,6 +17,7 @@ from jaxgraph.debug.interpreter.statistics import nonfinite_origins
 from jaxgraph.debug.interpreter.stepping import Keys, on_host
 from jaxgraph.debug.interpreter.trials import Bench, Trial, first_true
 from jaxgraph.debug.tolerance import Tolerance, compare
+from jaxgraph.debug.verify import causes
 from jaxgraph.debug.verify.audit import Check, audit, check
 from jaxgraph.debug.verify.findings import Rewrite
 from jaxgraph.debug.verify.references import Reference
@@ -66,8 +67,8 @@ def _listing(graph: Graph, ids: set[str]) -> str:
     return "\n".join(f"  {line}" for line in chosen) or "  nothing"
 
 
-def fused(bench: Bench, options: Options, floor: Tolerance) -> SourceNode | None:
-    """The first node that, compiled with all before it, differs from its stepped result."""
+def fused(bench: Bench, options: Options, floor: Tolerance) -> tuple[SourceNode | None, list[str]]:
+    """The first node that differs once it is compiled with all before it, and the reasons."""
     calls: list[tuple[Stage, list[Any], Keys]] = []
 
     def note(stage: Stage, arrays: list[Any], keys: Keys, results: tuple[Any, ...]) -> None:
@@ -76,21 +77,29 @@ def fused(bench: Bench, options: Options, floor: Tolerance) -> SourceNode | None
 
     bench.step(options, measure=lambda *_: None, after_stage=note)
     if not calls:
-        return None
+        return None, []
     ((stage, arrays, keys),) = calls
     whole = stage.imported.graph
 
-    def differs(count: int) -> bool:
-        bench.progress(f"Compiling the first {count} of {len(whole)} nodes.")
+    def first(count: int) -> Graph:
         graph = whole.copy()
         head = dict.fromkeys(itertools.islice(graph, count))
         values = (value for node in head if not node.is_constant for value in node.outputs)
         graph.outputs = [v for v in values if any(user not in head for user in v.users)]
-        stepped = bench.stepper(options, measure=lambda *_: None).evaluate(graph, arrays, keys)
-        return not _agree(bench.kernels.executable(graph, options)(arrays, keys), stepped, floor)
+        return graph
 
-    ids = list(whole)[first_true(len(whole), differs) - 1].symbols.working
-    return next((node for node in reversed(bench.def_use.positions) if node.id in ids), None)
+    def is_right(graph: Graph) -> bool:
+        stepped = bench.stepper(options, measure=lambda *_: None).evaluate(graph, arrays, keys)
+        return _agree(bench.kernels.executable(graph, options)(arrays, keys), stepped, floor)
+
+    def differs(count: int) -> bool:
+        bench.progress(f"Compiling the first {count} of {len(whole)} nodes.")
+        return not is_right(first(count))
+
+    count = first_true(len(whole), differs)
+    ids = list(whole)[count - 1].symbols.working
+    node = next((node for node in reversed(bench.def_use.positions) if node.id in ids), None)
+    return node, causes.of_fused(first(count), is_right)
 
 
 def _agree(actual: Sequence[Any], expected: Sequence[Any], floor: Tolerance) -> bool:

@@ -19,6 +19,9 @@ _CAUSES = {
     "import": "the import: it is wrong before any rule has run",
     "precision": "precision: a type has too few digits or too little range",
     "xla": "XLA: each node is right by itself, but not once they are compiled together",
+    "subnormals": "XLA's CPU code, which flushes subnormal numbers to zero",
+    "conditioning": "the model: the node is ill-conditioned here, and magnifies rounding errors",
+    "threshold": "the model: a value lies so near a threshold that rounding takes it across",
 }
 
 
@@ -36,7 +39,9 @@ class Rewrite:
 
 @dataclass(frozen=True, repr=False)
 class Verification(Tabular):
-    """`culprit` is "import", "precision", "xla" or a rule's name; None if no fault is ours."""
+    """`culprit` is a rule's name, "import", "precision", "xla", "subnormals", "conditioning" or
+    "threshold". It is None if the outputs agree, or if the saved outputs are at fault.
+    """
 
     ok: bool
     reference: str

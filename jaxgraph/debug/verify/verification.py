@@ -22,12 +22,19 @@ from jaxgraph.debug.interpreter.def_use import DefUse, Iteration
 from jaxgraph.debug.interpreter.stepping import Kernels, Replayer, on_host
 from jaxgraph.debug.interpreter.trials import Bench, Trial
 from jaxgraph.debug.tolerance import Comparison, Tolerance, compare
-from jaxgraph.debug.verify import blame, saved
+from jaxgraph.debug.verify import blame, causes, saved
 from jaxgraph.debug.verify.audit import Check, audit, quantizes, random_outputs
 from jaxgraph.debug.verify.findings import Rewrite, Verification
-from jaxgraph.debug.verify.references import OnnxRuntime, Reference, ReferenceFailed, Unoptimized
+from jaxgraph.debug.verify.references import (
+    OnnxRuntime,
+    Reference,
+    ReferenceFailed,
+    Unoptimized,
+    may_round,
+)
 from jaxgraph.debug.verify.reproduction import reproducer
 from jaxgraph.errors import Error
+from jaxgraph.util.display import counted
 
 _LIVE = (None, "onnxruntime", "unoptimized")
 _NUMBERS = (int, float, np.integer, np.floating)
@@ -72,8 +79,11 @@ class _Inquiry:
     ) -> None:
         self._compiler, self._bench, self._wanted = compiler, bench, wanted
         self._stored, self._bound, self._target = stored, bound, options.get("target")
-        self._is_quantized = any(map(quantizes, bench.def_use.positions))
         self._notes: list[str] = []
+        self._rounding = sum(map(may_round, bench.def_use.positions))
+        # Whatever made the saved outputs may have rounded where the model allows it.
+        is_rounded = bool(stored and self._rounding)
+        self._is_quantized = is_rounded or any(map(quantizes, bench.def_use.positions))
 
     @functools.cached_property
     def _live(self) -> tuple[Reference, dict[str, Any]]:
@@ -81,8 +91,14 @@ class _Inquiry:
         graph, inputs = self._bench.def_use.graph, self._bench.inputs
         if self._wanted != "unoptimized":
             try:
-                runtime = OnnxRuntime(graph, self._compiler.source.path)
-                return runtime, runtime.run(graph, inputs)
+                runtime = OnnxRuntime(self._compiler.source.functions)
+                outputs = runtime.run(graph, inputs)
+                if self._rounding:
+                    self._notes.append(
+                        f"accuracy_level lets {counted(self._rounding, 'node')} round. "
+                        "We compute in full precision, so ONNX Runtime was asked to as well."
+                    )
+                return runtime, outputs
             except ReferenceFailed as failure:
                 if self._wanted:
                     raise
@@ -90,6 +106,12 @@ class _Inquiry:
         plain = {"target": self._target, "precision": "highest", "optimize": False}
         own = Unoptimized(self._bench, self._compiler.options(plain))
         return own, own.run(graph, inputs)
+
+    def _flushing(self, options: Options) -> Reference | None:
+        """The reference with subnormals taken for zeros, if the program does so and it does not."""
+        if options.target.platform == "cpu" and isinstance(self._live[0], OnnxRuntime):
+            return OnnxRuntime(self._compiler.source.functions, flushes=True)
+        return None
 
     def judge(self, given: dict[str, Any]) -> Verification:
         compilation = self._compile(given)
@@ -113,8 +135,9 @@ class _Inquiry:
             return self._judge_half(given, trial, actual, expected, floor)
 
         checks: list[Check] = []
-        for each in audit(trial, self._live[0], Tolerance(0)):
-            if each.failed:
+        reference, flushing = self._live[0], self._flushing(options)
+        for each in audit(trial, reference, Tolerance(0)):
+            if each.failed and not causes.is_excused(each, trial, reference, flushing):
                 return self._blame_node(options, outputs, each, len(trial.applications))
             checks.append(each)
         if unchecked := sum(each.comparison is None for each in checks):
@@ -157,8 +180,16 @@ class _Inquiry:
             return self._verdict(
                 outputs, "import" if isinstance(self._live[0], Unoptimized) else None
             )
-        if _all_ok(stepped) and (node := blame.fused(self._bench, options, floor)):
-            return self._verdict(outputs, "xla", options, node)
+        if _all_ok(stepped):
+            node, reasons = blame.fused(self._bench, options, floor)
+            if node:
+                self._notes += reasons
+                return self._verdict(outputs, "xla", options, node)
+        wrong = [each.name for each in self._compare(trial.outputs, live, allowed) if not each.ok]
+        references = self._live[0], self._flushing(options)
+        if cause := causes.of_amplified(trial, self._bench.inputs, wrong, *references):
+            self._notes.append(cause.note)
+            return self._verdict(outputs, cause.culprit, options, cause.node)
         return self._verdict(outputs, "precision", options, *blame.least_precise(trial, checks))
 
     def _judge_half(
