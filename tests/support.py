@@ -1,5 +1,6 @@
 """Small ONNX models, and ONNX Runtime with its optimizations off as the oracle."""
 
+import jax
 import numpy as np
 import onnx
 import onnx.parser
@@ -121,3 +122,16 @@ def check_op(op_type, *inputs, tolerance=1e-5, terms=None, **node):
 def ops(program):
     """The program's ops, without its constants."""
     return [node.op for node in program.graph.walk() if not node.is_constant]
+
+
+def every_way(model, feed, **options):
+    """The outputs of `run`, of `to_jax` under the user's own `jit`, and of `export`."""
+    loaded = jaxgraph.load(model)
+    program = loaded.compile(feed, **options)
+    yield program.run(feed)
+    fn, params = loaded.to_jax(**options)
+    with jax.enable_x64(True):
+        # As constants the weights are XLA's to fold, which makes more of its rules apply.
+        embedded = jax.jit(lambda feed: fn(params, feed))(feed), program.export().call(feed)
+    for outputs in embedded:
+        yield {output.name: np.asarray(outputs[output.name]) for output in model.graph.output}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgraph.ops.activation import softmax
-from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.elementwise import div, require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
@@ -40,7 +40,7 @@ def attention(
     scores = jnp.einsum("bgqd,bgkd->bgqk", q.reshape(*rows, size), k, preferred_element_type=wide)
     scores = scores.reshape(batch, heads, queries, keys) * scale
     if softcap:
-        scores = jnp.tanh(scores / softcap) * softcap
+        scores = jnp.tanh(div(jnp, scores, softcap)) * softcap
     if visible is not None:
         # `jnp.where` would cast its 0, and that cast, equal in all layers, gets all their names.
         scores = lax.select(jnp.broadcast_to(visible, scores.shape), scores, jnp.zeros_like(scores))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_float, is_integer
-from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.elementwise import BYTES, widen
 from jaxgraph.ops.registry import Array, Namespace, portable_op
 
 _E8M0_BIAS = 127  # also the largest exponent
@@ -36,6 +36,9 @@ def cast(xp: Namespace, x: Array, *, to: np.dtype) -> Array:
         # ONNX leaves a float out of range undefined; its reference makes it 0.
         if is_float(x.dtype):
             x = xp.where((x > limits.min - 1) & (x < limits.max + 1), x, xp.zeros_like(x))
+        x = x.astype(np.int32)
+    elif to in BYTES and x.dtype != to and (is_float(x.dtype) or x.dtype in BYTES):
+        # XLA's direct conversion saturates, and in a YNNPACK fusion it also rounds.
         x = x.astype(np.int32)
     return x.astype(to)
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ops import loops
-from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 from jaxgraph.ops.resize import filter_taps
@@ -43,8 +43,8 @@ def roi_align(
         counts = (samples, samples) if samples else _samples_per_bin(span, size)
 
         def taps(axis: int, sample: Array) -> list[tuple[Array, Array]]:
-            extent, width = x.shape[2 + axis], span[axis] / size[axis]
-            share = (sample.astype(box.dtype) + 0.5) / counts[axis]
+            extent, width = x.shape[2 + axis], div(jnp, span[axis], size[axis])
+            share = div(jnp, sample.astype(box.dtype) + 0.5, jnp.asarray(counts[axis], box.dtype))
             at = start[axis] + (np.arange(size[axis], dtype=box.dtype) + share) * width
             positions, weights = filter_taps(jnp, jnp.clip(at, 0, extent - 1), None)
             indices = jnp.minimum(positions, extent - 1).astype(np.int32)
@@ -64,14 +64,15 @@ def roi_align(
         total = counts[0] * counts[1]
         nothing = jnp.full((*size, x.shape[1]), 0 if mode == "avg" else -np.inf, pixels.dtype)
         pooled = loops.fori_loop(0, total, add_sample, nothing)
-        return jnp.where(total > 0, pooled / total if mode == "avg" else pooled, 0)
+        if mode == "avg":
+            pooled = div(jnp, pooled, jnp.asarray(total, pooled.dtype))
+        return jnp.where(total > 0, pooled, 0)
 
     images = saturated(images, len(x))
     return jnp.moveaxis(jax.vmap(pool)(boxes.astype(pixels.dtype), images), -1, 1).astype(x.dtype)
 
 
 def _samples_per_bin(span: Array, size: tuple[int, int]) -> Array:
-    # In integers, because XLA divides by multiplying with a reciprocal, and 21 * (1 / 7) > 3.
     whole = jnp.where(jnp.isfinite(span) & (span > 0), jnp.ceil(span), 0).astype(np.int32)
     return -(-whole // np.array(size, np.int32))
 
@@ -108,8 +109,7 @@ def max_roi_pool(x: Array, boxes: Array, *, size: tuple[int, int], scale: float)
 
 def _bins(first: Array, last: Array, count: int, extent: int) -> Array:
     """The starts and the stops of `count` bins that cover the pixels from `first` to `last`."""
-    # The edges hang on the last bit of this quotient, which XLA's float32 division does not keep.
-    width = (jnp.maximum(last - first + 1, 1).astype(np.float64) / count).astype(np.float32)
+    width = div(jnp, jnp.maximum(last - first + 1, 1).astype(np.float32), count)
     edges = np.arange(count + 1, dtype=np.float32) * width
     bounds = jnp.stack([jnp.floor(edges[:-1]), jnp.ceil(edges[1:])]) + first
     return jnp.clip(bounds, 0, extent).astype(np.int32)
@@ -151,7 +151,7 @@ def non_max_suppression(
             best = lax.argmax(alive & (score == top), 0, np.int32)
             sides = jnp.minimum(high, high[:, best, None]) - jnp.maximum(low, low[:, best, None])
             shared = jnp.maximum(sides[0], 0) * jnp.maximum(sides[1], 0)
-            overlaps = shared / (area + area[best] - shared) > iou_threshold
+            overlaps = div(jnp, shared, area + area[best] - shared) > iou_threshold
             return count + 1, chosen.at[count].set(best), (alive & ~overlaps).at[best].set(False)
 
         alive = ~jnp.isnan(score) if score_threshold is None else score > score_threshold

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxgraph.ir.types import is_float, is_integer
+from jaxgraph.ops.division import quotient
 from jaxgraph.ops.registry import Array, Namespace, OpDefinition, define, op, portable_op
 
 # op -> the function that NumPy and jax.numpy both have under that name
@@ -33,7 +34,6 @@ _UNARY = {
     "log1p": "log1p",
     "neg": "negative",
     "not": "invert",
-    "reciprocal": "reciprocal",
     "round": "rint",
     "sign": "sign",
     "sin": "sin",
@@ -62,6 +62,9 @@ _ORDERED = {
     "shift_right": "right_shift",  # arithmetic for signed types
     "sub": "subtract",
 }
+_ARITHMETIC = ("abs", "add", "mul", "neg", "sign", "sub")
+
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
 def require_one_type(*arrays: Array) -> None:
@@ -79,6 +82,18 @@ def _without_promotion(function: Callable[..., Array], *arrays: Array) -> Array:
     return function(*arrays)
 
 
+def _wrapping(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Computes 8-bit integers in int32, which XLA's CPU backend does not hand to YNNPACK.
+
+    That library takes them for quantized reals, so it rounds and saturates.
+    """
+    require_one_type(*arrays)
+    if (dtype := arrays[0].dtype) not in BYTES:
+        return function(*arrays)
+    wide = function(*(x.astype(np.int32) for x in arrays))
+    return (wide & 0xFF).astype(dtype)  # without the mask, XLA drops the casts
+
+
 _TRAITS = {
     "commutative": _COMMUTATIVE,
     "broadcasts": {*_COMMUTATIVE, *_ORDERED} - {"shift_left", "shift_right"},
@@ -87,18 +102,29 @@ _TRAITS = {
     "selects": ("max", "min"),
 }
 for _name, _function in (_UNARY | _COMMUTATIVE | _ORDERED).items():
-    _lower = functools.partial(_without_promotion, getattr(jnp, _function))
+    _apply = _wrapping if _name in _ARITHMETIC else _without_promotion
+    _lower = functools.partial(_apply, getattr(jnp, _function))
     _traits: Any = {trait: _name in names for trait, names in _TRAITS.items()}
     define(_name, OpDefinition(_lower, getattr(np, _function), elementwise=True, **_traits))
 
 
 @portable_op(elementwise=True, broadcasts=True)
-def div(xp: Namespace, a: Array, b: Array) -> Array:
-    """Integers round toward zero."""
+def div(xp: Namespace, a: Array, b: Array | float) -> Array:
+    """Integers round toward zero. Every op divides with this, since `/` is not exact in XLA."""
+    b = np.array(b, a.dtype) if isinstance(b, int | float) else b
     require_one_type(a, b)
-    if not is_integer(a.dtype):
+    if is_integer(a.dtype):
+        if xp is np:
+            return (a - np.fmod(a, b)) // b
+        return _wrapping(lax.div, *jnp.broadcast_arrays(a, b))
+    if xp is np or not is_float(a.dtype):
         return a / b
-    return (a - np.fmod(a, b)) // b if xp is np else lax.div(*jnp.broadcast_arrays(a, b))
+    return quotient(widen(a), widen(b)).astype(a.dtype)
+
+
+@portable_op(elementwise=True)
+def reciprocal(xp: Namespace, x: Array) -> Array:
+    return div(xp, np.ones((), x.dtype), x)
 
 
 @portable_op(elementwise=True, broadcasts=True)

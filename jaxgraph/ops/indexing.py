@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.ir.types import is_integer
-from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.elementwise import div, require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, onnx_semantics, op, portable_op
 
 Key = tuple[Array, ...]  # one array of indices for each leading axis
@@ -109,7 +109,7 @@ def _scatter_mean(xp: Namespace, x: Array, key: Key, updates: Array) -> Array:
     x, updates = x.astype(wide), updates.astype(wide)
     counts = _write(xp, xp.ones_like(x), key, xp.ones_like(updates), "add")
     if not is_integer(wide):
-        return _write(xp, x, key, updates, "add") / counts
+        return div(xp, _write(xp, x, key, updates, "add"), counts)
     # Quotients and remainders are summed apart, because the plain sum could overflow.
     parts = zip(xp.divmod(x, counts), xp.divmod(updates, _read(xp, counts, key)), strict=True)
     quotients, remainders = (_write(xp, old, key, new, "add") for old, new in parts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 
-from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 
@@ -27,5 +27,5 @@ def nll_loss(
     if reduction != "none":
         loss = loss.sum()
     if reduction == "mean":
-        loss /= jnp.where(counts, widen(weights), 0).sum()
+        loss = div(jnp, loss, jnp.where(counts, widen(weights), 0).sum())
     return loss.astype(log_probabilities.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,8 +11,17 @@ from jax import lax
 
 from jaxgraph.ops.axes import Axes, Shape, along, zero
 from jaxgraph.ops.convolution import over_all_axes, per_channel
-from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.elementwise import div, require_one_type, widen
+from jaxgraph.ops.reduction import reduce_mean
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    return reduce_mean(jnp, x, axes=axes, keepdims=True)
+
+
+def _over_root(x: Array, variance: Array, epsilon: float) -> Array:
+    return div(jnp, x, jnp.sqrt(variance + epsilon).astype(x.dtype))
 
 
 @op(axes=along())
@@ -24,8 +34,8 @@ def layer_norm(
     epsilon: float,
 ) -> Array:
     wide = widen(x)
-    centred = wide - wide.mean(axes, keepdims=True)
-    y = centred * lax.rsqrt((centred * centred).mean(axes, keepdims=True) + epsilon)
+    centred = wide - _mean(wide, axes)
+    y = _over_root(centred, _mean(centred * centred, axes), epsilon)
     if scale is not None:
         y = y * scale
     if bias is not None:
@@ -62,7 +72,7 @@ def batch_norm(
     """With given statistics: four vectors along `axis`."""
     shape = (-1, *(1,) * (x.ndim - axis - 1))
     scale, bias, mean, variance = (widen(v).reshape(shape) for v in (scale, bias, mean, variance))
-    return ((widen(x) - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias).astype(x.dtype)
+    return (_over_root(widen(x) - mean, variance, epsilon) * scale + bias).astype(x.dtype)
 
 
 @portable_op()
@@ -95,7 +105,7 @@ def rms_norm(
     x: Array, scale: Array | None = None, *, axes: tuple[int, ...], epsilon: float
 ) -> Array:
     wide = widen(x)
-    y = wide * lax.rsqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
+    y = _over_root(wide, _mean(wide * wide, axes), epsilon)
     return (y if scale is None else y * scale).astype(x.dtype)
 
 
@@ -120,19 +130,19 @@ def group_norm(
     axis = x.ndim - 1 if channels_last else 1
     spatial = tuple(i for i in range(1, x.ndim) if i != axis)
     width = x.shape[axis] // groups
+    count = width * math.prod(x.shape[i] for i in spatial)
 
     def group_mean(values: Array) -> Array:
         # By channel first, so that only small vectors are regrouped, in either layout.
-        by_channel = values.mean(spatial, keepdims=True)
-        by_group = by_channel.reshape(len(x), groups, width).mean(2)
+        by_channel = values.sum(spatial, keepdims=True)
+        by_group = div(jnp, by_channel.reshape(len(x), groups, width).sum(2), count)
         return by_group.repeat(width, 1).reshape(by_channel.shape)
 
     wide = widen(x)
     centred = wide - group_mean(wide)
-    gain = lax.rsqrt(group_mean(centred * centred) + epsilon)
+    y = _over_root(centred, group_mean(centred * centred), epsilon)
     if scale is not None:
-        gain = gain * per_channel(scale, x.ndim, channels_last)
-    y = centred * gain
+        y = y * per_channel(scale, x.ndim, channels_last)
     if bias is not None:
         y = y + per_channel(bias, x.ndim, channels_last)
     return y.astype(x.dtype)
@@ -142,14 +152,15 @@ def group_norm(
 def lp_normalize(x: Array, *, axis: int, p: int) -> Array:
     """Divides by the 1-norm or the 2-norm. A vector of zeros stays."""
     wide = widen(x)
-    # Scaled down first, since the norm can overflow where the result does not.
+    # Scaled first, since the norm can overflow where the result does not. A power of two is exact.
     largest = lax.stop_gradient(abs(wide).max(axis, keepdims=True, initial=0))
     limits = jnp.finfo(wide.dtype)
     # Zeros are not scaled, or their gradient would overflow.
-    scaled = wide / jnp.where(largest == 0, 1, largest.clip(limits.tiny, 1 / limits.tiny))
+    largest = jnp.where(largest == 0, 1, largest.clip(limits.tiny, 1 / limits.tiny))
+    scaled = div(jnp, wide, lax.reduce_precision(largest, limits.nexp, mantissa_bits=0))
     total = (abs(scaled) ** p).sum(axis, keepdims=True)
     total = jnp.where(total == 0, 1, total)
-    return (scaled / (total if p == 1 else jnp.sqrt(total))).astype(x.dtype)
+    return div(jnp, scaled, total if p == 1 else jnp.sqrt(total)).astype(x.dtype)
 
 
 @op(axes=along(zero), any_layout=True)
@@ -160,4 +171,4 @@ def local_response_norm(
     window, pads = [1] * x.ndim, [(0, 0)] * x.ndim
     window[axis], pads[axis] = size, ((size - 1) // 2, size // 2)
     squares = lax.reduce_window(wide * wide, 0.0, lax.add, window, (1,) * x.ndim, pads)
-    return (wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype)
+    return div(jnp, wide, (bias + alpha / size * squares) ** beta).astype(x.dtype)

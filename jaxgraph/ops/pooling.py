@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxgraph.ops.axes import highest, lowest, zero
 from jaxgraph.ops.convolution import Ints, Pads, over_all_axes, windows
-from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 
@@ -127,7 +127,7 @@ def average_pool(
         counts = ((taps >= -before) & (taps < x.shape[axis] + after)).sum(1)
         counts = counts[:1] if len(set(counts)) == 1 else counts
         divisor *= counts.clip(1).astype(total.dtype).reshape(-1, *(1,) * (x.ndim - axis - 1))
-    return (total / divisor).astype(x.dtype)
+    return div(jnp, total, divisor).astype(x.dtype)
 
 
 @op()

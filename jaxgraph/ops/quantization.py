@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgraph.ir.types import is_float
 from jaxgraph.ops.cast import cast, saturating_cast
-from jaxgraph.ops.elementwise import require_one_type, widen
+from jaxgraph.ops.elementwise import div, require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, portable_op
 
 _FLOAT32 = np.dtype(np.float32)
@@ -16,8 +16,7 @@ _FLOAT32 = np.dtype(np.float32)
 @portable_op(elementwise=True)
 def quantize(xp: Namespace, x: Array, scale: Array, zero_point: Array, *, saturate: bool) -> Array:
     """`x / scale + zero_point`, in the zero point's type. Integers saturate regardless."""
-    require_one_type(x, scale)
-    return _to_grid(xp, widen(_exact_quotient(xp, x, scale)), zero_point, saturate)
+    return _to_grid(xp, widen(div(xp, x, scale)), zero_point, saturate)
 
 
 @portable_op(elementwise=True)
@@ -39,16 +38,8 @@ def requantize(xp: Namespace, total: Array, multiplier: Array, zero_point: Array
 def uint8_parameters(xp: Namespace, x: Array) -> tuple[Array, Array]:
     """The scale and zero point with which uint8 spans the values of `x`, and zero."""
     low, high = xp.min(x, initial=0), xp.max(x, initial=0)
-    scale = xp.where(high == low, 1, _exact_quotient(xp, high - low, np.array(255, x.dtype)))
-    return scale, xp.clip(xp.rint(_exact_quotient(xp, -low, scale)), 0, 255).astype(np.uint8)
-
-
-def _exact_quotient(xp: Namespace, x: Array, divisor: Array) -> Array:
-    if xp is np:
-        return x / divisor
-    # XLA may multiply by the reciprocal instead, which moves ties to the neighbouring step. In
-    # float64 that product is close enough to round to the true float32 quotient.
-    return (x.astype(np.float64) / divisor.astype(np.float64)).astype(x.dtype)
+    scale = xp.where(high == low, 1, div(xp, high - low, 255))
+    return scale, xp.clip(xp.rint(div(xp, -low, scale)), 0, 255).astype(np.uint8)
 
 
 def _to_grid(xp: Namespace, steps: Array, zero_point: Array, saturate: bool) -> Array:

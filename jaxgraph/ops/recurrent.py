@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgraph.ops import loops
-from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.registry import Array, op
 
 State = tuple[Array, ...]  # the hidden state first
@@ -153,6 +153,6 @@ def lstm(
 def round_to_256_levels(x: Array) -> Array:
     """What is left of `x` after dynamic quantization to uint8."""
     low, high = x.min(initial=0), x.max(initial=0)
-    scale = jnp.where(high == low, 1, (high - low) / 255)
-    zero = jnp.rint(-low / scale)
-    return jnp.rint(x / scale).clip(-zero, 255 - zero) * scale
+    scale = jnp.where(high == low, 1, div(jnp, high - low, 255))
+    zero = jnp.rint(div(jnp, -low, scale))
+    return jnp.rint(div(jnp, x, scale)).clip(-zero, 255 - zero) * scale

@@ -28,8 +28,7 @@ def reduce_prod(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Arra
 @portable_op(axes=reduces(), any_layout=True)
 def reduce_mean(xp: Namespace, x: Array, *, axes: Shape, keepdims: bool) -> Array:
     total = xp.sum(widen(x), axes, keepdims=keepdims)
-    count = np.array(math.prod(x.shape[axis] for axis in axes), total.dtype)
-    return div(xp, total, count).astype(x.dtype)
+    return div(xp, total, math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
 
 
 @portable_op(axes=reduces(lowest), any_layout=True)

@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from jaxgraph.ops.axes import Axes, Shape, aligned, resizes
+from jaxgraph.ops.elementwise import div
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 _TIE = 1e-6  # as in ONNX Runtime, a fraction this close to a half is one, but for rounding
@@ -35,7 +36,9 @@ def filter_taps(
     whole = xp.floor(coordinates)
     # No `abs` or `maximum`, whose slopes at a tie would spoil the gradient on a pixel's centre.
     sides = np.where(offsets > 0, 1, -1).astype(offsets.dtype)
-    distance = sides * (offsets - (coordinates - whole)) / stretch
+    distance = sides * (offsets - (coordinates - whole))
+    if stretch != 1:
+        distance = div(xp, distance, stretch)
     if cubic is None:
         return whole + offsets, xp.where(distance > 1, 0, 1 - distance)
     near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
@@ -64,7 +67,7 @@ def weighted_taps(
     if exclude_outside:
         weights = xp.where(inside == positions, weights, 0)
     total = weights.sum(0)
-    return inside.astype(np.int32), weights / xp.where(total == 0, 1, total)
+    return inside.astype(np.int32), div(xp, weights, xp.where(total == 0, 1, total))
 
 
 def _resample_axes(x: Shape, indices: Shape, weights: Shape, *, axis: int) -> Axes:

@@ -30,12 +30,17 @@ def arg_min(xp: Namespace, x: Array, *, axis: int) -> Array:
 
 @op()
 def top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    """The values in order, and their positions. Of equal values the earlier comes first."""
+    """The values in order, and their positions. Of equal values the earlier comes first.
+
+    A NaN is larger than any number.
+    """
     keys = rows = jnp.moveaxis(x, axis, -1)
     if not largest:
         keys = -keys if is_float(x.dtype) else ~keys
     if is_float(x.dtype):
-        keys = jnp.where(keys == 0, 0, keys)  # XLA would rank -0 below 0
+        # XLA ranks by the bits, and so by the sign of a zero or a NaN.
+        nan = np.array(np.nan if largest else -np.nan, x.dtype)
+        keys = jnp.where(jnp.isnan(keys), nan, jnp.where(keys == 0, 0, keys))
     positions = lax.top_k(keys, k)[1]
     values = jnp.take_along_axis(rows, positions, -1)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(positions, -1, axis).astype(np.int64)

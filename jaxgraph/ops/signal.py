@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops.elementwise import widen
+from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 _LONGEST_DIRECT = 32
@@ -52,10 +52,10 @@ def mel_filters(
 ) -> Array:
     """A (frequency bin, band) matrix of triangles, evenly spaced on the mel scale, in float64."""
     # The mel scale's constant factor cancels on the way back to hertz.
-    first, last = (xp.log1p(hertz.astype(np.float64) / 700) for hertz in (low, high))
-    hertz = 700 * xp.expm1(first + xp.arange(bands + 2) * (last - first) / (bands + 2))
-    edges = xp.floor((dft_length + 1) * hertz / sample_rate)
+    first, last = (xp.log1p(div(xp, hertz.astype(np.float64), 700)) for hertz in (low, high))
+    hertz = 700 * xp.expm1(first + div(xp, xp.arange(bands + 2) * (last - first), bands + 2))
+    edges = xp.floor(div(xp, (dft_length + 1) * hertz, sample_rate.astype(np.float64)))
     left, peak, right = edges[:-2], edges[1:-1], edges[2:]
     bins = xp.arange(dft_length // 2 + 1)[:, None]
     slope = xp.maximum(xp.where(bins < peak, peak - left, right - peak), 1)
-    return xp.maximum(slope - abs(bins - peak), 0) / slope
+    return div(xp, xp.maximum(slope - abs(bins - peak), 0), slope)

@@ -15,8 +15,8 @@ from jax import lax
 
 from jaxgraph.ir.constants import Constant, Literal
 from jaxgraph.ir.graph import Graph, Node, Value
-from jaxgraph.ir.types import is_float
 from jaxgraph.ops.registry import OPS, Array, as_tuple
+from jaxgraph.runtime import ynnpack
 
 _LONGEST_WHOLE = 3000  # IR nodes. Nothing fuses across a cut, so shorter graphs have none.
 _SECTION = 1000
@@ -27,14 +27,7 @@ def xla_options(platform: str) -> dict[str, Any]:
     """The XLA options that every compilation needs for a right result."""
     # Otherwise XLA deletes a round trip through a narrower type that the model asked for.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
-    if _has_faulty_fusions(platform):
-        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    return options
-
-
-def _has_faulty_fusions(platform: str) -> bool:
-    """JAX 0.10's YNNPACK miscompiles some dots and convolutions that it fuses into a reduction."""
-    return platform == "cpu" and jax.__version_info__ < (0, 12)
+    return options | ynnpack.ONLY_DOTS if ynnpack.is_faulty(platform) else options
 
 
 @dataclass(frozen=True)
@@ -96,9 +89,6 @@ class Lowering:
         if self.is_embedded and not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in node.outputs):
             # JAX would still differentiate the op's inside, which may be in float64.
             operands = lax.stop_gradient(operands)
-        is_fenced = self.is_embedded and definition.product and _has_faulty_fusions(self.platform)
-        if is_fenced:
-            operands = [_fence_gradient(x) if is_float(x.dtype) else x for x in operands]
         if definition.random:
             assert keys is not None
             attrs["key"] = jax.random.fold_in(keys[int(attrs.pop("seeded"))], attrs.pop("stream"))
@@ -107,8 +97,9 @@ class Lowering:
         arrays = [jnp.asarray(operand) for operand in operands]
         # Most of `jax.numpy` is jitted, and JAX would keep each trace of it for good.
         with jax.disable_jit(not node.bodies):
-            results = definition.lower(*arrays, **attrs)
-        return jax.tree.map(_fence, results) if is_fenced else results
+            if self.is_embedded and ynnpack.is_faulty(self.platform):
+                return ynnpack.lower_fenced(node.op, *arrays, **attrs)
+            return definition.lower(*arrays, **attrs)
 
     def _call(
         self, body: Graph, keys: Array | None, *inputs: Array, iteration: Array | None = None
@@ -139,20 +130,3 @@ def _narrowed(
         return operands, attrs
     wide = [k for k, value in attrs.items() if isinstance(value, np.dtype) and value == np.float64]
     return list(map(without_float64, operands)), attrs | dict.fromkeys(wide, _FLOAT32)
-
-
-def _fence(x: Array) -> Array:
-    """An identity that YNNPACK cannot fuse. A barrier would be gone before XLA picks fusions."""
-    if not is_float(x.dtype):
-        return x
-    info = jnp.finfo(x.dtype)
-    return lax.reduce_precision(x, info.nexp, info.nmant)
-
-
-@jax.custom_jvp
-def _fence_gradient(x: Array) -> Array:
-    """An identity that fences only the gradient: that of a dot's operand is a dot too."""
-    return x
-
-
-_fence_gradient.defjvps(lambda tangent, *_: _fence(tangent))

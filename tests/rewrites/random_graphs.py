@@ -10,17 +10,22 @@ from onnx import TensorProto, helper, numpy_helper
 from tests.support import floats, ints
 
 N = 4
-SHAPE = (2, N, N, N)
-BROADCASTING = [(), (1,), (N,), (N, 1), (N, 1, 1), (1, N, 1, 1), (2, 1, 1, 1), SHAPE]
-FEED = {
-    "x": floats(*SHAPE, seed=1),
-    "y": floats(*SHAPE, seed=2),
-    "row": floats(N, seed=3),
-    "yes": np.array(True),
-    "no": np.array(False),
-    "never": np.array(0),
-    "twice": np.array(2),
-}
+BROADCASTING = [(), (1,), (N,), (N, 1), (N, 1, 1), (1, N, 1, 1)]
+
+
+def feed_of(batch):
+    return {
+        "x": floats(batch, N, N, N, seed=1),
+        "y": floats(batch, N, N, N, seed=2),
+        "row": floats(N, seed=3),
+        "yes": np.array(True),
+        "no": np.array(False),
+        "never": np.array(0),
+        "twice": np.array(2),
+    }
+
+
+FEED = feed_of(batch=2)
 
 
 def typed(name, example):
@@ -31,11 +36,13 @@ def typed(name, example):
 class Scope:
     """A graph or a subgraph. `g.Add(a, b)` adds a node, and `g.share` offers it to later motifs."""
 
-    def __init__(self, random, outer=None, inputs=("x", "y")):
+    def __init__(self, random, outer=None, inputs=("x", "y"), feed=FEED):
         self.random, self.pick, self.nodes = random, lambda *options: random.choice(options), []
         self.ids, self.constants = (outer.ids, outer.constants) if outer else ([], {})
         self.tensors = [*(outer.tensors if outer else ()), *inputs]
         self.depth = outer.depth + 1 if outer else 0
+        self.example = outer.example if outer else feed["x"]
+        self.shape = self.example.shape
 
     def __getattr__(self, op_type):
         def add(*inputs, outputs=1, **attributes):
@@ -64,7 +71,7 @@ class Scope:
         return self.constant(floats(*shape, seed=len(self.constants)) * np.float32(0.4))
 
     def operand(self):
-        return self.weight(*self.pick(*BROADCASTING))
+        return self.weight(*self.pick(*BROADCASTING, (self.shape[0], 1, 1, 1), self.shape))
 
     def share(self, tensor):
         self.tensors.append(tensor)
@@ -89,7 +96,7 @@ def binary(g, x):
     other = g.pick(
         lambda: g.pick(*g.tensors),
         lambda: g.share(g.Neg(g.pick(*g.tensors))),
-        lambda: g.share(g.Expand(g.pick("row", g.operand()), ints(*SHAPE))),
+        lambda: g.share(g.Expand(g.pick("row", g.operand()), ints(*g.shape))),
         lambda: g.pick(0, 1, x),
         g.operand,
     )()
@@ -123,7 +130,7 @@ def moves(g, x):
     perms = (0, 1, 3, 2), (0, 3, 1, 2), (0, 2, 3, 1), (0, 1, 2, 3)
     if g.pick(True, False):
         return g.Transpose(g.share(g.Transpose(x, perm=g.pick(*perms))), perm=g.pick(*perms))
-    return g.Reshape(g.Reshape(x, g.pick(ints(-1), ints(N, 2, -1))), ints(*SHAPE))
+    return g.Reshape(g.Reshape(x, g.pick(ints(-1), ints(N, 2, -1))), ints(*g.shape))
 
 
 def slices(g, x):
@@ -237,7 +244,7 @@ def quantized(g, x):
 def branches(g, x):
     def branch():
         inner = Scope(g.random, g, [x])
-        return inner.graph([], [typed(inner.Identity(inner.grow(g.pick(1, 2))), FEED["x"])])
+        return inner.graph([], [typed(inner.Identity(inner.grow(g.pick(1, 2))), g.example)])
 
     condition = g.pick("yes", "no", np.array(True))
     return g.If(condition, then_branch=branch(), else_branch=branch())
@@ -249,8 +256,8 @@ def loop(g, x):
     invariant = inner.grow(1)
     inner.share(state)
     step = inner.Tanh(inner.Add(inner.grow(g.pick(0, 1)), invariant))
-    inputs = [typed(counter, FEED["twice"]), typed(running, FEED["yes"]), typed(state, FEED["x"])]
-    outputs = [typed(inner.Identity(running), FEED["yes"]), typed(step, FEED["x"])]
+    inputs = [typed(counter, FEED["twice"]), typed(running, FEED["yes"]), typed(state, g.example)]
+    outputs = [typed(inner.Identity(running), FEED["yes"]), typed(step, g.example)]
     count = g.pick("twice", "never", np.array(2), np.array(0))
     return g.Loop(count, np.array(True), x, body=inner.graph(inputs, outputs))
 
@@ -263,13 +270,13 @@ MOTIFS = (
 CONTROL = (branches, loop, loop)
 
 
-def random_model(random):
-    """A model that takes `FEED`, and the names of all of its nodes."""
-    g = Scope(random)
+def random_model(random, feed=FEED):
+    """A model that takes the feed, and the names of all of its nodes."""
+    g = Scope(random, feed=feed)
     outputs = [g.grow(random.randint(1, 6))]
     outputs += [g.pick(*g.tensors[2:]) for _ in range(g.pick(0, 1, 3))]
-    inputs = [typed(name, array) for name, array in FEED.items()]
-    graph = g.graph(inputs, [typed(name, FEED["x"]) for name in dict.fromkeys(outputs)])
+    inputs = [typed(name, array) for name, array in feed.items()]
+    graph = g.graph(inputs, [typed(name, g.example) for name in dict.fromkeys(outputs)])
     graph.initializer.extend(
         numpy_helper.from_array(np.asarray(array), name) for name, array in g.constants.items()
     )

@@ -20,7 +20,7 @@ from jaxgraph.rewrites.engine import driver
 from jaxgraph.rewrites.engine.rules import RuleContext
 from jaxgraph.rewrites.targets import gpu, precision
 from tests.graphs import execute, fired, rules_of
-from tests.rewrites.random_graphs import FEED, random_model
+from tests.rewrites.random_graphs import FEED, feed_of, random_model
 from tests.support import oracle
 
 EXAMPLES = int(os.environ.get("JAXGRAPH_EXAMPLES", 0))
@@ -30,7 +30,7 @@ EXAMPLES = int(os.environ.get("JAXGRAPH_EXAMPLES", 0))
 LEFT_OUT = (*precision.RULES, gpu.attention_to_cudnn)
 RULES = [rule for rule in pipeline.BUILT_IN if rule not in LEFT_OUT]
 
-models = st.integers(0, 2**32).map(random.Random).map(random_model)
+seeds = st.integers(0, 2**32)
 all_but_some = st.builds(
     lambda order, skipped: order[skipped:],
     st.permutations(RULES),
@@ -41,8 +41,8 @@ schedules = st.lists(all_but_some, min_size=1, max_size=3) | st.sampled_from(
 )
 
 
-def rewritten(model, ids, schedule):
-    stage = import_stage(Frontier.of(read_model(model).graph), types_of(FEED), {}, Dialect({}))
+def rewritten(model, ids, schedule, feed=FEED):
+    stage = import_stage(Frontier.of(read_model(model).graph), types_of(feed), {}, Dialect({}))
     assert sorted(stage.graph.ledger.origins) == sorted(ids)
     for rules in schedule:
         driver.apply(stage.graph, [rules], RuleContext())  # raises unless it converges
@@ -50,20 +50,34 @@ def rewritten(model, ids, schedule):
     return stage
 
 
-@settings(
-    max_examples=EXAMPLES or 60,
-    derandomize=not EXAMPLES,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(models, schedules)
-def test_rules_keep_the_results(generated, schedule):
-    model, ids = generated
+def examples(count):
+    return settings(
+        max_examples=EXAMPLES or count,
+        derandomize=not EXAMPLES,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@examples(60)
+@given(seeds, schedules)
+def test_rules_keep_the_results(seed, schedule):
+    check(seed, schedule, FEED)
+
+
+@examples(10)
+@given(seeds, schedules)
+def test_so_do_the_library_fusions_that_start_at_4096_elements(seed, schedule):
+    check(seed, schedule, feed_of(batch=256))
+
+
+def check(seed, schedule, feed):
+    model, ids = random_model(random.Random(seed), feed)
     note(onnx.printer.to_text(model))
-    stage = rewritten(model, ids, schedule)
-    outputs = execute(stage.graph, FEED)
-    for name, expected in oracle(model, FEED).items():
+    stage = rewritten(model, ids, schedule, feed)
+    outputs = execute(stage.graph, feed)
+    for name, expected in oracle(model, feed).items():
         # A small result may be the difference of terms of about one, or of its neighbours' size.
         sizes = np.abs(expected)
         terms = max(1, np.median(sizes[sizes > 0])) if sizes.any() else 1
