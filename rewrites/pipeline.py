@@ -37,6 +37,7 @@ _CPU = Condition("cpu", lambda c: c.platform == "cpu")
 _GPU = Condition("gpu", lambda c: c.platform == "gpu")
 _HALF = Condition("half precision", lambda c: c.precision in HALF_TYPES)
 _NOT_HALF = Condition("no half precision", lambda c: c.precision not in HALF_TYPES)
+_NOT_HIGHEST = Condition('not "highest"', lambda c: not c.is_faithful)
 _NO_MESH = Condition("no mesh", lambda c: c.weight_split is None)
 _TO_JAX = Condition("to_jax", lambda c: c.purpose == "to_jax")
 _NOT_TO_JAX = Condition("not to_jax", lambda c: c.purpose != "to_jax")
@@ -155,7 +156,8 @@ PASSES = (
             layout.channels_last,
             layout.sink_transpose,
             layout.sink_transpose_along_axes,
-            Only([_CPU, _NOT_HALF], cpu.winograd, cpu.small_conv_as_dot),
+            Only([_CPU, _NOT_HALF, _NOT_HIGHEST], cpu.winograd),
+            Only([_CPU, _NOT_HALF], cpu.small_conv_as_dot),
             # cuDNN fuses a bias, a residual and an activation, which beside a dot cost kernels.
             Only([_CPU], cpu.pointwise_conv_as_dot),
             Only([_GPU], layout.kernel_outputs_first),
@@ -177,7 +179,7 @@ PASSES = (
         ),
     ),
     # cuDNN's call has no forward derivative, and `jax.export` refuses it.
-    Pass("library calls", (Only([_GPU, _RUN], gpu.attention_to_cudnn),)),
+    Pass("library calls", (Only([_GPU, _RUN, _NOT_HIGHEST], gpu.attention_to_cudnn),)),
     # Last, since other rules need the adds that these absorb, and none sees through their ops.
     Pass(
         "joining",

@@ -6,9 +6,19 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support import agree, floats, parse
+from tests.support import agree, assert_same, every_way, floats, oracle, parse
 
-CASES = sorted(Path(__file__).with_name("cases").glob("*.onnxtxt"))
+FOLDER = Path(__file__).with_name("cases")
+CASES = sorted(FOLDER.glob("*.onnxtxt"))
+ONLY_IN_HIGHEST = sorted(FOLDER.glob("highest/*.onnxtxt"))
+# What XLA itself would get wrong must also be right where the user compiles it.
+OF_XLA = [
+    "cast_uint8_after_softmax",
+    "floor_div_exact_multiple",
+    "mean_of_equal_values",
+    "topk_nan_from_division",
+    "uint8_wraps_beside_reduce",
+]
 
 
 def feed_for(model):
@@ -16,14 +26,28 @@ def feed_for(model):
     for position, input in enumerate(model.graph.input):
         tensor = input.type.tensor_type
         noise = floats(*(dim.dim_value for dim in tensor.shape.dim), seed=position)
-        feed[input.name] = np.asarray(
-            noise * 3, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        )
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        feed[input.name] = np.asarray(abs(noise) * 50 if dtype == np.uint8 else noise * 3, dtype)
     return feed
+
+
+def read(path):
+    model = parse(path.read_text().split("\n", 1)[1])
+    return model, feed_for(model)
 
 
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path, optimize):
-    model = parse(path.read_text().split("\n", 1)[1])
-    agree(model, feed_for(model), optimize=optimize)
+    agree(*read(path), optimize=optimize)
+
+
+@pytest.mark.parametrize(
+    ("path", "precision"),
+    [pytest.param(FOLDER / f"{name}.onnxtxt", None, id=name) for name in OF_XLA]
+    + [pytest.param(path, "highest", id=path.stem) for path in ONLY_IN_HIGHEST],
+)
+def test_case_in_run_to_jax_and_export(path, precision):
+    model, feed = read(path)
+    for outputs in every_way(model, feed, precision=precision):
+        assert_same(outputs, oracle(model, feed))

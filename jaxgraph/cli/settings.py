@@ -47,7 +47,7 @@ class Settings:
     ] = None
     precision: Annotated[
         str | None,
-        _compiling(help="bfloat16 or float16; or highest, which turns a GPU's TF32 off."),
+        _compiling(help="bfloat16 or float16; or highest, the model's own arithmetic."),
     ] = None
     keep_float32: Annotated[
         list[str] | None,

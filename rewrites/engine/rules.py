@@ -82,6 +82,11 @@ class RuleContext:
     why_no_cudnn: Callable[[], str | None] = lambda: "there is no GPU to compile for"
 
     @property
+    def is_faithful(self) -> bool:
+        """Whether a rule must keep the model's results on huge, infinite and NaN values too."""
+        return self.precision == "highest"
+
+    @property
     def half_type(self) -> np.dtype:
         return HALF_TYPES[self.precision or ""]
 

@@ -2,7 +2,8 @@
 
 A guard that makes zeros of the softmax's NaNs is kept for the rows that are masked whole, which is
 what it is there for. A row that is NaN for another reason stays NaN. To keep the guard on the
-probabilities would cut XLA's one CPU kernel for attention into three.
+probabilities would cut XLA's one CPU kernel for attention into three. With
+`precision="highest"` such an attention stays as the model spells it.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ from jaxgraph.ir.types import compose
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.engine.helpers import is_moderate, made_by, reshaped, scaling
 from jaxgraph.rewrites.engine.pattern import Op
-from jaxgraph.rewrites.engine.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
 from jaxgraph.rewrites.recognize.attention_path import read_probabilities, read_scores, regroups
 
 
 @rule(Op("matmul", "probabilities", "v"), exact=False)
-def recognize_attention(b: Builder, root: Node, probabilities: Value, v: Value) -> Outcome:
+def recognize_attention(
+    b: Builder, root: Node, probabilities: Value, v: Value, context: RuleContext
+) -> Outcome:
     """softmax(q kᵀ * scale + mask) v -> attention(q, k, v, mask)."""
     softmax, guard, is_shared = read_probabilities(probabilities)
     if softmax is None or (scores := read_scores(softmax.inputs[0])) is None:
@@ -44,10 +47,14 @@ def recognize_attention(b: Builder, root: Node, probabilities: Value, v: Value) 
     shares = {_heads_per_group(scores.product), _heads_per_group(root)}
     if len(shares) > 1 or not (share := shares.pop()) or heads % share:
         return Declined("the operands broadcast in another way than grouped heads do")
+    if context.is_faithful and guard is not None:
+        return Declined('"highest" keeps the guard that makes zeros of all NaNs')
+    if context.is_faithful and sum(node.op == "add" for node, _ in scores.masks) > 1:
+        return Declined('"highest" adds the masks to the scores one by one')
 
-    q, q_scale = _unscaled(q)
-    turned, turned_scale = _unscaled(turned)
-    k, k_scale = _unscaled(_keys(b, turned))
+    q, q_scale = _unscaled(q, context)
+    turned, turned_scale = _unscaled(turned, context)
+    k, k_scale = _unscaled(_keys(b, turned), context)
     bias = _bias(b, scores.masks)
     masked = None
     if guard is not None and bias is not None and not _is_finite(bias):
@@ -118,8 +125,9 @@ def _heads_per_group(product: Node) -> int:
     return math.prod(left) // math.prod(right)
 
 
-def _unscaled(value: Value) -> tuple[Value, float]:
-    found = scaling(value) if len(value.uses) <= 1 else None
+def _unscaled(value: Value, context: RuleContext) -> tuple[Value, float]:
+    """The operand and its factor. Without the factor, a product of huge operands may overflow."""
+    found = scaling(value) if len(value.uses) <= 1 and not context.is_faithful else None
     return found if found is not None and is_moderate(found[1]) else (value, 1.0)
 
 

@@ -19,13 +19,13 @@ from jaxgraph.rewrites.engine.helpers import (
     widened_from,
 )
 from jaxgraph.rewrites.engine.pattern import AnyOf, Const, Op, Pattern, Uncrowded
-from jaxgraph.rewrites.engine.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
 
 _MEAN = Op("reduce_mean", "x", name="mean")
 _CENTRED = Op("sub", "x", _MEAN)
 _VARIANCE = AnyOf(
     Op("reduce_mean", square(_CENTRED), name="variance"),
-    Op("sub", Op("reduce_mean", square("x"), name="variance"), square(_MEAN)),
+    Op("sub", Op("reduce_mean", square("x"), name="variance"), square(_MEAN), name="difference"),
 )
 _PADDED = Op("add", _VARIANCE, Const("epsilon"))
 
@@ -52,8 +52,10 @@ def recognize_layer_norm(
     mean: Node,
     variance: Node,
     epsilon: Value,
+    context: RuleContext,
     scale: Value | None = None,
     bias: Value | None = None,
+    difference: Node | None = None,
 ) -> Outcome:
     """(x - mean) / sqrt(variance + epsilon), or the same multiplied out -> layer_norm(x)."""
     if not x.type.size:
@@ -66,6 +68,8 @@ def recognize_layer_norm(
         return Declined("epsilon is not a scalar")
     if root.output.type != x.type or variance.inputs[0].type != x.type:
         return Declined("a constant broadcasts the input")
+    if context.is_faithful and (difference is not None or root.op == "add"):
+        return Declined('"highest" keeps the multiplied-out form, in which a large mean cancels')
     affine = (1, bias) if scale is None and bias is not None else (scale, bias)
     return b.layer_norm(x, *affine, axes=mean.attrs["axes"], epsilon=padding)
 

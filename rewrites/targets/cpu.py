@@ -66,7 +66,7 @@ def small_conv_as_dot(b: Builder, root: Node, context: RuleContext) -> Outcome:
 def winograd(b: Builder, root: Node, context: RuleContext) -> Outcome:
     """A 3x3 convolution with enough channels and tiles takes Winograd's fewer multiplications.
 
-    An infinite or NaN input then spoils its whole tile of the result, not only its own window.
+    A huge, infinite or NaN input then spoils its whole tile of the result, not only its own window.
     """
     x, kernel, *bias = root.inputs
     attrs = root.attrs

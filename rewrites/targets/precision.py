@@ -10,7 +10,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from jaxgraph.rewrites.engine.pattern import Op, newest_users
 from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
 
 _KEPT = Declined("keep_float32 names it")
+_FARTHEST_ANGLE = 16  # nodes to search
 
 
 def _is_kept(node: Node, context: RuleContext) -> bool:
@@ -57,6 +58,10 @@ def half_precision(b: Builder, root: Node, context: RuleContext) -> Outcome:
         return None
     if _is_kept(root, context):
         return _KEPT
+    if _is_outer_product(root):
+        return Declined("it sums nothing, so half precision would save nothing")
+    if root.op in ("matmul", "einsum") and _makes_angles(root):
+        return Declined("a sine or a cosine needs all digits of its result")
     operands = [_half(b, value, context.half_type, root) for value in factors]
     rest = root.inputs[len(factors) :]
     # A GPU's library call absorbs a bias and an activation only into a half result.
@@ -65,6 +70,39 @@ def half_precision(b: Builder, root: Node, context: RuleContext) -> Outcome:
     if root.op == "conv":
         rest = [_half(b, bias, context.half_type, root) for bias in rest]
     return b.from_half(b.emit(root.op, *operands, *rest, like=root, **root.attrs), like=root)
+
+
+def _is_outer_product(node: Node) -> bool:
+    """Whether each result is one product, as the angles of a rotary embedding are."""
+    if node.op == "einsum":
+        return all(extent == 1 for extent in _summed_extents(node))
+    if node.op == "conv":
+        filters = node.output.shape[-1 if node.attrs["channels_last"] else 1]
+        return node.inputs[1].type.size == filters
+    return node.op in ("matmul", "grouped_matmul") and node.inputs[0].shape[-1] == 1
+
+
+def _summed_extents(einsum: Node) -> Iterator[int]:
+    terms, arrow, result = einsum.attrs["equation"].partition("->")
+    for term, value in zip(terms.split(","), einsum.inputs, strict=True):
+        labels = term.replace("...", "." * (value.rank - len(term) + 3))
+        for label, extent in zip(labels, value.shape, strict=True):
+            is_kept = label in result if arrow else label == "." or terms.count(label) == 1
+            if not is_kept:
+                yield extent
+
+
+def _makes_angles(product: Node) -> bool:
+    """Whether a sine or a cosine follows closely, with no other sum of products between."""
+    reached = [product]
+    for node in reached:
+        for user in (user for value in node.outputs for user in newest_users(value)):
+            if user.op in ("sin", "cos"):
+                return True
+            passes = user.op in OPS and (not OPS[user.op].product or _is_outer_product(user))
+            if passes and user not in reached and len(reached) < _FARTHEST_ANGLE:
+                reached.append(user)
+    return False
 
 
 def _needs_float32_result(node: Node) -> bool:

@@ -7,7 +7,7 @@ from tests.graphs import declined
 from tests.support import agree, ops, parse
 
 
-def run(nodes, feed, constants, outputs="y", opset=17, tolerance=1e-5):
+def run(nodes, feed, constants, outputs="y", opset=17, tolerance=1e-5, precision=None):
     """The program, which agrees with the oracle. Nodes that no output needs are left out."""
     lines = " ".join(f"[{name.split(',')[0]}] {name} = {node}" for name, node in nodes.items())
     model = parse(f"g () => ({outputs}) {{ {lines} }}", opset)
@@ -30,7 +30,7 @@ def run(nodes, feed, constants, outputs="y", opset=17, tolerance=1e-5):
     for name, array in feed.items():
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)
         needed.graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
-    return agree(needed, feed, tolerance)
+    return agree(needed, feed, tolerance, precision=precision, target="cpu")
 
 
 def _array(content):

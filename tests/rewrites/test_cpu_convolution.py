@@ -30,7 +30,9 @@ def test_winograd(size, pads, tile):
         *one_node("Conv", *(abs(floats(*s)) for s in shapes), pads=pads)
     ).values()
     terms = magnitudes if tile == 4 else None
-    program = agree(*conv(*shapes, bias=tile == 4, pads=pads), terms=terms, target="cpu")
+    program = agree(
+        *conv(*shapes, bias=tile == 4, pads=pads), terms=terms, precision=None, target="cpu"
+    )
     assert [n.attrs["tile"] for n in program.graph if n.op == "winograd_conv"] == [tile]
     assert faults(program) == []
 
@@ -50,7 +52,7 @@ def test_winograd(size, pads, tile):
     ],
 )
 def test_near_misses_stay_convolutions(x, kernel, options):
-    assert "conv" in ops(agree(*conv(x, kernel, **options), target="cpu"))
+    assert "conv" in ops(agree(*conv(x, kernel, **options), precision=None, target="cpu"))
 
 
 @pytest.mark.parametrize(

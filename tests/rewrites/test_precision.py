@@ -1,5 +1,7 @@
 """Half precision, and the nodes that are kept from it."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,17 @@ from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import declined, execute, imported
 from tests.provenance.networks import looping, residual, transformer
-from tests.support import Fixed, agree, assert_same, floats, one_node, oracle, parse
+from tests.support import (
+    Fixed,
+    agree,
+    assert_same,
+    every_way,
+    floats,
+    ints,
+    one_node,
+    oracle,
+    parse,
+)
 
 # Four times the rounding error of one operand.
 TOLERANCE = {"bfloat16": 2**-6, "float16": 2**-9}
@@ -178,3 +190,62 @@ def test_on_a_gpu_what_follows_a_dot(between, op, expected):
 def test_on_a_gpu_what_follows_the_models_own_cast_is_float32():
     between = "h = Cast<to = 10>(a) f = Cast<to = 1>(h) b = Add(f, bias)"
     assert operand_types(as_for_a_gpu(*two_layers(between)), ("add",)) == ["float32"]
+
+
+def angles(nodes):
+    """Positions up to 8,000, of which a half type holds at most every fourth."""
+    text = f"""g (int64[1,64] ids, float[64,32] x) => (cosines, y) {{
+      positions = Cast<to = 1>(ids)  {nodes}  cosines = Cos(angles)  y = MatMul(x, w)
+    }}"""
+    speeds = 10_000 ** -np.linspace(0, 1, 16, dtype=np.float32)
+    constants = {"column": speeds.reshape(1, 16, 1), "speeds": speeds, "w": floats(32, 32)}
+    constants |= {"one": ints(1), "plane": np.eye(2, 16, dtype=np.float32), "phase": floats(16)}
+    model = parse(text, **{k: x for k, x in constants.items() if k in nodes or k == "w"})
+    return model, {"ids": np.arange(7937, 8001).reshape(1, 64), "x": floats(64, 32)}
+
+
+ANGLES = {
+    "as Hugging Face exports them": """row = Unsqueeze(positions, one)  a = MatMul(column, row)
+        b = Transpose<perm = [0, 2, 1]>(a)  angles = Concat<axis = -1>(b, b)""",
+    "by Einsum": 'angles = Einsum<equation = "...i,j">(positions, speeds)',
+    "of points in a plane": """a = Concat<axis = 0>(positions, positions)  points = Transpose(a)
+        b = MatMul(points, plane)  angles = Add(b, phase)""",
+}
+
+
+@pytest.mark.parametrize("name", TOLERANCE)
+@pytest.mark.parametrize("form", ANGLES)
+def test_positions_and_angles_stay_float32(form, name):
+    model, feed = angles(ANGLES[form])
+    expected = oracle(model, feed)["cosines"]
+    graph = as_for_a_gpu(model, feed, name)
+    assert sorted(operand_types(graph)) == sorted([name, "float32"])
+    for outputs in every_way(model, feed, precision=name, target="cpu"):
+        assert_same(outputs["cosines"], expected)
+    assert_same(execute(graph, feed)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shapes", "attributes", "type"),
+    [
+        ("MatMul", [(2, 8, 1), (1, 8)], {}, "float32"),
+        ("Gemm", [(1, 8), (1, 8)], {"transA": 1}, "float32"),
+        ("Conv", [(1, 1, 8), (8, 1, 1)], {}, "float32"),
+        ("Einsum", [(2, 8, 1), (2, 8, 1)], {"equation": "...ik,...jk->...ij"}, "float32"),
+        ("Einsum", [(2, 8, 2), (2, 8, 2)], {"equation": "...ik,...jk"}, "float16"),
+    ],
+)
+def test_an_outer_product_stays_float32_wherever_it_goes(op_type, shapes, attributes, type):
+    model, feed = one_node(op_type, *(floats(*shape) for shape in shapes), **attributes)
+    assert operand_types(as_for_a_gpu(model, feed)) == [type]
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("name", [None, "float16"])
+def test_an_h100_makes_angles_without_a_tensor_core(name):
+    """TF32 has no more digits than float16."""
+    model, feed = angles(ANGLES["as Hugging Face exports them"])
+    hlo = jaxgraph.load(model).compile(feed, target="h100", precision=name).hlo()
+    narrow = re.findall(r"= (?:f16\[(\S*)\]\S* \w+|\w+\[(\S*)\]\S* (?:dot|custom-call))\(", hlo)
+    assert narrow and not any("16" in "".join(shape).split(",") for shape in narrow)
+    assert re.search(r"= f32\[[\d,]*16[\d,]*\]\S* multiply\(", hlo)
