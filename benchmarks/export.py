@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import ort_tools, pytorch, zoo
+from benchmarks import architectures, ort_tools, pytorch, zoo
 
 MAKERS = {
     "distilgpt2-cache": pytorch.export_with_cache,
@@ -15,6 +15,7 @@ MAKERS = {
     "resnet50-qdq": ort_tools.quantize_resnet,
     "smollm2-int4": ort_tools.build_smollm2,
 } | dict.fromkeys(zoo.EXPORTED, pytorch.export)
+MAKERS |= dict.fromkeys([*architectures.MODELS, *zoo.SMALL_DYNAMO], architectures.export)
 
 
 def make(name: str) -> Path:

@@ -29,6 +29,9 @@ EXPORTED = (
     "distilgpt2-dynamo",
 )
 
+SMALL_DYNAMO = tuple(f"small-{name}-dynamo" for name in ("llama", "segformer", "wav2vec2"))
+_IMAGES = ("mobilenetv2", "convnext", "segformer", "swin", "dinov2")  # of any size
+
 # distilgpt2-cache: an input -> the output that feeds it in the next step
 CACHE = {
     f"past.{layer}.{part}": f"present.{layer}.{part}"
@@ -58,7 +61,8 @@ def path(name: str) -> Path:
 def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[str, np.ndarray]:
     """Seeded inputs. Every row but the first ends in padding, so that the mask matters.
 
-    `past` is the number of tokens in the cache, for a model that has one.
+    `past` is the number of tokens in the cache, for a model that has one. For an image of
+    any size, `tokens` is its height, and for sound a seventh of its samples.
     """
     rng = np.random.default_rng(0)
     if name.startswith("resnet50"):
@@ -69,6 +73,10 @@ def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[
             "style": rng.standard_normal((1, 256), np.float32) / 10,
             "speed": np.ones(1, np.float32),
         }
+    if any(part in name for part in _IMAGES):
+        return {"pixel_values": rng.standard_normal((batch, 3, tokens, tokens + 3), np.float32)}
+    if "wav2vec2" in name:
+        return {"input_values": rng.standard_normal((batch, 7 * tokens), np.float32)}
     mask = np.ones((batch, tokens), np.int64)
     mask[1:, tokens - tokens // 4 :] = 0
     if name == "piper":
@@ -77,6 +85,8 @@ def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[
             "input_lengths": mask.sum(1),
             "scales": np.array([0, 1, 0], np.float32),  # without noise, so that runs agree
         }
+    if name.startswith("small-"):
+        return {"input_ids": rng.integers(3, 100, (batch, tokens)), "attention_mask": mask}
     feed = {"input_ids": rng.integers(1000, 20000, (batch, tokens)), "attention_mask": mask}
     if name == "distilgpt2-cache":
         feed["attention_mask"] = np.pad(mask, ((0, 0), (past, 0)), constant_values=1)

@@ -37,6 +37,9 @@ last version at or before it.
 - **XLA, expanded**: the function body of the op's schema is inlined, with the ids `node/inner`.
 - **host**: `onnx.reference` evaluates it, with a warning. `strict=True` refuses that.
 
+**Pins** names the axes of the op's first input on which each new size is a compilation, where other
+axes share a [bucket](buckets.md). The axes of weights are not counted.
+
 Whatever its op, a node that reads or makes strings, maps or float6 tensors runs on the host. An
 attribute or a mode that is not implemented is refused. [Running models](running.md) has more.
 
@@ -44,6 +47,26 @@ Affine, Crop, DynamicSlice, ImageScaler, ParametricSoftplus, Scale and ScaledTan
 ops that ONNX has dropped. They run as in ONNX Runtime, and so does MeanVarianceNormalization before
 opset 9. MatMulBnb4 with `transB=0` follows its schema, which ONNX Runtime's CPU kernel does not.
 """
+
+# The axes of an op's first input that it pins. ONNX's node tests hold the list to be whole.
+PINS = {
+    op_type: axes
+    for axes, op_types in {
+        "all": "AffineGrid Col2Im DeformConv DequantizePacked MaxRoiPool MaxUnpool Unique Pack "
+        "Unpack NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss NonMaxSuppression TensorScatter",
+        "heads and their size": "Attention FlexAttention RotaryEmbedding LinearAttention",
+        "channels": "Conv ConvTranspose ConvInteger QLinearConv CausalConvWithState "
+        "GroupNormalization InstanceNormalization",
+        "the transformed axis": "DFT",
+        "the matrix's": "Det",
+        "the contracted axis": "GroupedMatMul",
+        "the image's": "GridSample RoiAlign",
+        "all, if it returns indices": "MaxPool",
+        "with antialiasing, cropping or a kept aspect ratio": "Resize",
+        "the split axis": "SplitToSequence",
+    }.items()
+    for op_type in op_types.split()
+}
 
 _RULES = """\
 # Rules
@@ -135,8 +158,10 @@ def operators() -> str:
             place = "not supported"
         start = max((version for version in since if version <= _FIRST_OPSET), default=0)
         shown = ", ".join(str(version) for version in since if domain or version >= start)
-        rows[domain or "ai.onnx"].append(f"| {op_type} | {shown} | {place} |\n")
-    header = "| Op | Versions | Runs in |\n|---|---|---|\n"
+        rows[domain or "ai.onnx"].append(
+            f"| {op_type} | {shown} | {place} | {PINS.get(op_type, '')} |\n"
+        )
+    header = "| Op | Versions | Runs in | Pins |\n|---|---|---|---|\n"
     return _OPERATORS + "".join(f"\n## {name}\n\n{header}{''.join(rows[name])}" for name in rows)
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import OPTION_NAMES, Compiler
-from jaxgraph.converters.importing.frontier import types_of
 from jaxgraph.converters.reading.files import Source
+from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error
 from jaxgraph.interop.jax_function import PureFunction
 from jaxgraph.ir.printer import printable
@@ -43,6 +45,21 @@ def load(
     return Model(Compiler(source, custom_ops, limits))
 
 
+@dataclass(frozen=True)
+class TensorInfo:
+    """A dimension is a size, a name or None. What the model does not declare is None too."""
+
+    name: str
+    dtype: np.dtype | None
+    shape: tuple[int | str | None, ...] | None
+
+    @classmethod
+    def _of(cls, name: str, declared: Declared) -> TensorInfo:
+        while declared.element:  # a sequence, an optional or a map
+            declared = declared.element
+        return cls(name, declared.dtype, declared.shape)
+
+
 class Model:
     """Made by `load`. Its programs share one copy of the weights, and threads may share it."""
 
@@ -50,19 +67,35 @@ class Model:
         self._compiler = compiler
         self._programs = weakref.WeakValueDictionary[Compilation, Program]()
 
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """The inputs that have no default, each with its `name`, `dtype` and `shape`."""
+        return [TensorInfo._of(*each) for each in self._compiler.interface.required.items()]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        """Like `inputs`, as the model declares them."""
+        graph = self._compiler.source.graph
+        return list(map(TensorInfo._of, graph.outputs, graph.output_types))
+
     def run(self, inputs: Mapping[str, Any], **compile_options: Any) -> dict[str, Any]:
-        """NumPy arrays by output name. Compiles when the inputs' shapes or the options are new."""
+        """NumPy arrays by output name. It takes the options of `compile`.
+
+        The first sizes are compiled exactly. A dimension whose size then changes is served from
+        buckets, each of which is compiled once. `buckets=False` compiles for every new size.
+        """
         compiler = self._compiler
         options = compiler.options(compile_options)
         compiler.require_support()
-        values = compiler.interface.accept(inputs)
-        return compiler.compile(types_of(values), options).run(values)
+        values = compiler.interface.accept(inputs, sizes_change=options.buckets is not None)
+        compilation, buckets = compiler.serving(values, options)
+        return compilation.run(values, buckets)
 
     def compile(
         self,
         inputs: Mapping[str, Any] | None = None,
         *,
-        dims: Mapping[str, int] | None = None,
+        dims: Mapping[str, int | range] | None = None,
         target: str | None = None,
         precision: str | None = None,
         keep_float32: Iterable[str] = (),
@@ -76,12 +109,13 @@ class Model:
         dump_passes: bool = False,
         mesh: Mesh | AbstractMesh | None = None,
         shardings: Mapping[str, PartitionSpec] | None = None,
+        buckets: Mapping[str, Iterable[int]] | bool | None = None,
     ) -> Program:
-        """The program for one input signature.
+        """The program for one input signature, or for ranges of sizes.
 
         Args:
             inputs: an example array or a shape, by name, for inputs that the model leaves open.
-            dims: sizes for the model's named dimensions.
+            dims: a size, or a range of sizes, for each of the model's named dimensions.
             target: "cpu" or "gpu", by default JAX's; or "h100" or "a100" to compile only.
             precision: "highest" is the model's own arithmetic: no TF32, and no rule that differs on
                 extreme values. "bfloat16" and "float16" give dots, convolutions and attention
@@ -98,18 +132,18 @@ class Model:
             mesh: the devices to run on. An `AbstractMesh` suits a target that only compiles.
             shardings: a spec, in the ONNX layout, for the inputs and weights that a glob matches.
                 The first match counts, and the other tensors are replicated.
+            buckets: the capacities to compile for, by dimension, in place of the default ones.
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         options = self._compiler.options(given)
-        types = self._compiler.signature({} if inputs is None else inputs, dims)
-        compilation = self._compiler.compile(types, options)
+        compilation = self._compiler.program({} if inputs is None else inputs, dims or {}, options)
         return self._programs.setdefault(compilation, Program(compilation))
 
     def diagnose(
         self,
         inputs: Mapping[str, Any] | None = None,
         *,
-        dims: Mapping[str, int] | None = None,
+        dims: Mapping[str, int | range] | None = None,
         **compile_options: Any,
     ) -> Diagnosis:
         """What runs where, and why. It makes up the inputs that are not given, and runs the model.
@@ -155,6 +189,8 @@ class Model:
         options = self._compiler.options(compile_options)
         if options.partitioning:
             raise Error("a JAX function takes no mesh: shard its params and inputs yourself")
+        if options.buckets:
+            raise Error("a JAX function takes no buckets: it is traced for exact sizes")
         if options.seed is not None:
             raise Error("a JAX function takes no seed: call it with key=")
         if options.dump:

@@ -1,4 +1,4 @@
-"""A model compiled for one input signature and one target."""
+"""A model compiled for one target, and for one input signature or ranges of sizes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ class Program:
     """Made by `Model.compile`.
 
     Where shapes depend on data, the later stages are compiled as a run reaches them. What a
-    program shows of itself covers the stages compiled so far.
+    program shows of itself covers the stages compiled so far. Of several buckets, it shows the one
+    that was used last.
     """
 
     def __init__(self, compilation: Compilation) -> None:
@@ -48,6 +49,10 @@ class Program:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """NumPy arrays by output name."""
         return self._compilation.run(inputs)
+
+    def warm_up(self) -> None:
+        """Compile every bucket now. A stage that waits for data still compiles in a run."""
+        self._compilation.warm_up()
 
     @property
     def graph(self) -> Graph:
@@ -114,7 +119,7 @@ class Program:
         Its metadata names the original nodes, and `load` restores them. Given a `path`, it is also
         written there, with its weights in a second file if it would pass 2 GB.
         """
-        compilation = self._compilation
+        compilation = self._compilation.exact()
         return onnx_export.export(
             compilation.source,
             compilation.stages.dialect,
@@ -129,7 +134,7 @@ class Program:
 
         Its `call(inputs)` gives the outputs by name. With random ops, it also takes `key=`.
         """
-        return jax_export.export(self._compilation)
+        return jax_export.export(self._compilation.exact())
 
     @exhaustion_as_error
     def dump(
@@ -149,13 +154,15 @@ class Program:
 
         if self._compilation.options.spans_processes:
             raise Error("dump runs in one process: compile for a mesh of this process's devices")
-        return dump(self._compilation, inputs, pattern, op_type, save)
+        return dump(self._compilation.exact(inputs), inputs, pattern, op_type, save)
 
     def _repr_html_(self) -> str:
         return display.viewer().to_html(self._compilation)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{name}: {type}" for name, type in self._compilation.types.items())
+        inputs = ", ".join(
+            f"{name}: {type}" for name, type in self._compilation.signature().items()
+        )
         partitioning = self._compilation.options.partitioning
         count = f"{partitioning.mesh.size} x " if partitioning else ""
         target = self._compilation.options.target.name

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.dims import Dimensions, Pin
 from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites.engine import driver
 from jaxgraph.rewrites.engine.rules import HALF_TYPES, Rule, RuleContext
@@ -238,6 +239,21 @@ def optimize(
     graph: Graph, context: RuleContext, rules: Selection = ALL_RULES, stop_after: int | None = None
 ) -> None:
     driver.apply(graph, rules.passes(context), context, stop_after)
+
+
+def recognize(graph: Graph, context: RuleContext, rules: Selection, dimensions: Dimensions) -> None:
+    """The first pass, ahead of the padding, whose masks would hide attention and the norms.
+
+    The user's own rules must come before ours and see plain sizes, so with them it is left out.
+    """
+    if rules.built_in and not rules.own:
+        with dimensions.structurally():
+            dimensions.cause = Pin("", "a rule needs it as a fixed number")
+            driver.apply(
+                graph,
+                [[x for x in (*_CLEANUP, *_RECOGNITION) if x.name not in rules.disable]],
+                context,
+            )
 
 
 class Entry(NamedTuple):

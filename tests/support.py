@@ -59,14 +59,18 @@ def one_node(op_type, *inputs, opset=17, outputs=1, domain="", **attributes):
 
 
 def oracle(model, feed):
-    """`model` is a message or a path."""
+    return reference_session(model)(feed)
+
+
+def reference_session(model):
+    """A function from inputs to outputs. `model` is a message or a path."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = onnxruntime.InferenceSession(source, options)
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(None, feed), strict=True))
+    return lambda feed: dict(zip(names, session.run(None, feed), strict=True))
 
 
 def assert_same(actual, expected, tolerance=1e-5, terms=None):

@@ -10,6 +10,7 @@ from jaxgraph.converters.importing.context import Context, Inline, Item, NeedsHo
 from jaxgraph.converters.importing.registry import find_schema
 from jaxgraph.converters.reading.parse import inline_function
 from jaxgraph.converters.reading.source import SourceNode
+from jaxgraph.ir.dims import is_open
 from jaxgraph.ir.graph import Value
 
 
@@ -51,4 +52,6 @@ def _type_proto(item: Item) -> onnx.TypeProto:
     if not isinstance(item, Value):
         return onnx.TypeProto()
     element_type = onnx.helper.np_dtype_to_tensor_dtype(item.dtype)
-    return onnx.helper.make_tensor_type_proto(element_type, item.shape)
+    return onnx.helper.make_tensor_type_proto(
+        element_type, [None if is_open(size) else int(size) for size in item.shape]
+    )

@@ -32,6 +32,7 @@ class BodyImporter(Importer):
         # It has its own ledger until it is closed, so that a failed attempt leaves no trace.
         super().__init__(Graph(), self._outer.dialect, source.constants)
         self.copies, self.checks_indices = owner.copies, self._outer.checks_indices
+        self.graph._dimensions = owner.graph._dimensions
         self.captured: dict[Value, Value] = {}  # outside -> inside
         self.glue = Context(self, owner.source)  # builds in the body, in the owner's name
 
@@ -75,7 +76,10 @@ class BodyImporter(Importer):
         if (constant := self.as_constant(name)) is not None:
             self.constants[name] = constant
             return super()._first_read(name)
-        return self._capture_item(self._outer.read(name))
+        item = self._outer.read(name)
+        if isinstance(item, Value) and (sizes := self._outer.known.sizes(item)) is not None:
+            return self._sizes(sizes, item.dtype)
+        return self._capture_item(item)
 
     def _capture_item(self, item: Item) -> Item:
         if isinstance(item, list):

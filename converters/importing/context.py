@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +13,13 @@ import numpy as np
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.dims import SizeOf, is_open, same, value_of
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exceeded, require_bytes
-from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.builder import Builder, Operand
+from jaxgraph.ops.folding import evaluate
+from jaxgraph.ops.registry import as_tuple
 
 if TYPE_CHECKING:
     from jaxgraph.converters.importing.importer import Importer
@@ -82,6 +85,19 @@ class Context(Builder):
             self.importer.known.learn(node)
         return node
 
+    def emit(self, op: str, *operands: Operand | None, **keywords: Any) -> Any:
+        """Shape arithmetic gives way to its result, so that what is fixed in it is a constant."""
+        results = super().emit(op, *operands, **keywords)
+        if self.graph._dimensions is None or op == "sizes":
+            return results
+        values = [
+            value
+            if (sizes := self.importer.known.sizes(value)) is None
+            else self.literal(sizes, value.dtype)
+            for value in as_tuple(results)
+        ]
+        return values[0] if len(values) == 1 else tuple(values)
+
     def wants(self, output: int) -> bool:
         """Whether the node asks for this optional output."""
         return output < len(self.source.outputs) and bool(self.source.outputs[output])
@@ -93,18 +109,38 @@ class Context(Builder):
     def static(self, value: Any) -> np.ndarray:
         """The content of a value, or of an attribute. If it depends on data, a stage ends here.
 
-        The converter is then run again in the next stage, and this call answers.
+        The converter is then run again in the next stage, and this call answers. If the content
+        depends on open sizes, they are pinned.
         """
+        content = self._content(value)
+        if content.dtype == np.object_ and self.graph._dimensions:
+            return content.astype(getattr(value, "dtype", np.int64))
+        return content
+
+    def dims(self, value: Value | Sequence[int]) -> list[int]:
+        """Like `ints`, for a converter that can take a `Dim` for any of them."""
+        return [x if is_open(x) else int(x) for x in self._content(value).reshape(-1)]
+
+    def dim(self, value: Value | int) -> int:
+        sizes = self.dims(value if isinstance(value, Value) else [value])
+        self.require(len(sizes) == 1, f"expected one element, not {len(sizes)}")
+        return sizes[0]
+
+    def _content(self, value: Any) -> np.ndarray:
         if not isinstance(value, Value):
             return np.asarray(value)
         if not value.type.size:
             return np.empty(value.shape, value.dtype)
-        question = self.source.id, self._questions
+        question, known = (self.source.id, self._questions), self.importer.known
         self._questions += 1
-        content = self.importer.answers.get(question)
-        if content is None and (content := self.known(value)) is None:
+        for content in (self.importer.answers.get(question), known.sizes(value)):
+            if content is not None:
+                return content
+        if (content := self.known(value)) is not None:
+            return content
+        if (constant := known.for_sizes(value)) is None:
             raise NeedsValue(value, question)
-        return content
+        return evaluate(constant(int))
 
     def ints(self, value: Value | Sequence[int]) -> list[int]:
         return [int(item) for item in self.static(value).reshape(-1)]
@@ -113,6 +149,27 @@ class Context(Builder):
         content = self.static(value)
         self.require(content.size == 1, f"expected one element, not the shape {content.shape}")
         return content.item()
+
+    def decide(self, test: Callable[[SizeOf], bool]) -> bool:
+        """A test of sizes that no comparison can say, under a guard."""
+        dimensions = self.graph._dimensions
+        return dimensions.decide(test) if dimensions else test(int)
+
+    def tables(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *sizes: int
+    ) -> tuple[Operand, ...]:
+        """`function(*sizes)`, whose results' last axes have the last size. The host computes it."""
+        tables = function(*map(value_of, sizes))
+        if not any(map(is_open, sizes)):
+            return tables
+        return tuple(
+            self.table(
+                function=lambda *sizes, i=i: function(*sizes)[i],
+                arguments=sizes,
+                shape=(*table.shape[:-1], sizes[-1]),
+            )
+            for i, table in enumerate(tables)
+        )
 
     def axis(self, axis: int, rank: int) -> int:
         self.require(-rank <= axis < rank, f"the axis {axis} is out of range for rank {rank}")
@@ -139,7 +196,7 @@ class Context(Builder):
     def reshaped(self, x: Value, shape: Iterable[int]) -> Value:
         """`reshape`, unless the shape is already right."""
         shape = tuple(shape)
-        return x if x.shape == shape else self.reshape(x, shape=shape)
+        return x if same(x.shape, shape) else self.reshape(x, shape=shape)
 
     def as_type(self, x: Value, dtype: Any) -> Value:
         """`cast`, unless the type is already right."""

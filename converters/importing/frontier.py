@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
@@ -30,6 +30,7 @@ from jaxgraph.converters.importing.index_checks import IndexCheck, build_reports
 from jaxgraph.converters.importing.registry import ConverterTable
 from jaxgraph.converters.reading.source import SourceGraph, SourceNode
 from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.dims import Dimensions
 from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.ir.ledger import Reason
 from jaxgraph.ir.types import TensorType
@@ -42,6 +43,8 @@ DataType: TypeAlias = "TensorType | tuple[DataType, ...] | OnHost | None"
 Result: TypeAlias = "int | list[Result] | None"  # which of a graph's outputs make up a `Data`
 Slot = tuple[str, tuple[int, ...]]  # a name, and the way to one tensor in its sequence
 Answers = Mapping[Question, np.ndarray]
+# `(name, SIZES)` asks for a tensor that is only arithmetic on the open sizes of an earlier stage.
+SIZES = -1
 
 # A masked assignment is NonZero and a scatter. What follows often needs only the result's shape.
 _KEEPS_SHAPE = ("ScatterND", "ScatterElements", "Scatter")
@@ -68,7 +71,7 @@ class Frontier:
     nodes: tuple[SourceNode, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, Constant | np.ndarray]
-    answers: Answers = field(default_factory=dict)  # from earlier stages, to nodes that still wait
+    asked: tuple[Question, ...] = ()  # in earlier stages, and still needed
 
     @classmethod
     def of(cls, graph: SourceGraph, overridden: Mapping[str, Any] | None = None) -> Frontier:
@@ -106,7 +109,7 @@ class Frontier:
     def key(self) -> bytes:
         """The same for frontiers that import alike."""
         constants = [getattr(self.constants.get(name), "digest", None) for name in self.live]
-        return _digest(self.position, constants, answers_key(self.answers))
+        return _digest(self.position, constants)
 
 
 def answers_key(answers: Answers) -> tuple[Any, ...]:
@@ -142,6 +145,7 @@ class ImportedStage:
     questions: dict[Question, int]  # -> an output's index
     host_nodes: list[HostNode]
     rest: Frontier | None
+    sizes: dict[str, tuple[np.ndarray, np.dtype]]  # the results that the host can work out
     checks: dict[int, tuple[IndexCheck, ...]]  # by the index of the output that reports on them
 
     @property
@@ -159,15 +163,16 @@ def import_stage(
     *,
     checks_indices: bool = False,
     is_sharded: bool = False,
+    dimensions: Dimensions | None = None,
 ) -> ImportedStage:
-    importer = _StageImporter(frontier, types, {**frontier.answers, **answers}, dialect)
+    importer = _StageImporter(frontier, types, answers, dialect, dimensions)
     importer.checks_indices = checks_indices
     importer.convert_all(frontier.nodes)
     at_hand = {q: value for q, value in importer.questions.items() if value.producer is None}
     if not at_hand:
         return importer.close(is_sharded)
     # A deciding value is an input, so reading it first saves a cut.
-    reader = _StageImporter(frontier, types, importer.answers, dialect)
+    reader = _StageImporter(frontier, types, answers, dialect, dimensions)
     slots = dict(zip(importer.graph.inputs, importer.slots, strict=True))
     reader.waiting = list(frontier.nodes)
     reader.questions = {q: select(reader.read, slots[value]) for q, value in at_hand.items()}
@@ -192,8 +197,10 @@ class _StageImporter(Importer):
         types: Mapping[str, DataType],
         answers: Answers,
         dialect: ConverterTable,
+        dimensions: Dimensions | None,
     ) -> None:
         super().__init__(Graph(), dialect, frontier.constants, answers)
+        self.graph._dimensions = dimensions
         self._frontier, self._types = frontier, types
         self._unavailable: set[str] = set()
         self._shaped_like: dict[str, str] = {}  # a tensor that waits -> one at hand
@@ -205,7 +212,9 @@ class _StageImporter(Importer):
     def _first_read(self, name: str) -> Item:
         if name in self.constants:
             return super()._first_read(name)
-        return self._input(self._types[name], name, ())
+        if isinstance(type := self._types[name], TensorType) and (name, SIZES) in self.answers:
+            return self._sizes(self.answers[name, SIZES], type.dtype)
+        return self._input(type, name, ())
 
     def _input(self, type: DataType, name: str, path: tuple[int, ...]) -> Item:
         if isinstance(type, tuple):
@@ -251,7 +260,7 @@ class _StageImporter(Importer):
                 self._shaped_like[node.outputs[0]] = model
 
     def close(self, is_sharded: bool = False) -> ImportedStage:
-        rest = self._rest()
+        rest, sizes = self._rest(), {}
         needed = [
             n for node in self.host_nodes for n in node.source.reads if n not in node.constants
         ]
@@ -269,7 +278,15 @@ class _StageImporter(Importer):
             if isinstance(constant := self.constants.get(name), np.ndarray):
                 strings[name] = constant
             elif name and name not in self._unavailable and not is_passed_on:
-                results[name] = export(self.read(name))
+                item = self.read(name)
+                if (
+                    rest
+                    and isinstance(item, Value)
+                    and (found := self.known.sizes(item)) is not None
+                ):
+                    sizes[name] = found, item.dtype
+                else:
+                    results[name] = export(item)
         questions = {
             q: outputs.setdefault(value, len(outputs)) for q, value in self.questions.items()
         }
@@ -278,16 +295,18 @@ class _StageImporter(Importer):
         checks = {outputs.setdefault(each.value, len(outputs)): each.checks for each in reports}
         graph = self.finish(list(outputs))
         return ImportedStage(
-            graph, self.slots, results, strings, questions, self.host_nodes, rest, checks
+            graph, self.slots, results, strings, questions, self.host_nodes, rest, sizes, checks
         )
 
     def _rest(self) -> Frontier | None:
         if not self.waiting:
             return None
         waiting_ids = {node.id for node in self.waiting}
-        answers = {q: answer for q, answer in self.answers.items() if q[0] in waiting_ids}
         bare = Frontier(tuple(self.waiting), self._frontier.outputs, {})
-        return Frontier(bare.nodes, bare.outputs, self._constants_among(bare.live), answers)
+        constants = self._constants_among(bare.live)
+        inputs = set(bare.live) - constants.keys()
+        asked = tuple(q for q in self.answers if q[0] in (inputs if q[1] == SIZES else waiting_ids))
+        return Frontier(bare.nodes, bare.outputs, constants, asked)
 
     def _constants_among(self, names: Iterable[str]) -> dict[str, Constant | np.ndarray]:
         return {name: found for name in names if (found := self.as_constant(name)) is not None}

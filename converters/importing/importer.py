@@ -25,12 +25,13 @@ from jaxgraph.converters.importing.registry import ConverterTable, present
 from jaxgraph.converters.importing.schemas import check_operands
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.errors import Error
-from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.dims import Pin
 from jaxgraph.ir.edit import sweep
 from jaxgraph.ir.graph import Graph, Value
 from jaxgraph.ir.ledger import Reason
 from jaxgraph.limits import exhaustion
+from jaxgraph.ops.builder import Builder
 
 
 class NodeError(Error):
@@ -55,7 +56,7 @@ class Importer:
         self.constants = dict(constants)  # each becomes a node when it is first read
         self.items: dict[str, Item] = {}
         self.known, self.byte_limit = KnownValues(), ByteLimit(dialect.limits)
-        self._reader = NodeBuilder(graph)  # makes the constants, which are no ONNX node's work
+        self._reader = Builder(graph)  # makes the constants, which are no ONNX node's work
         self.copies = 1  # more in a body that its owner unrolls
         self.checks_indices = False  # only `run` can read a check's result
         self.checks: list[tuple[Request | Report, list[Value]]] = []  # with their node's results
@@ -86,6 +87,10 @@ class Importer:
     def convert(self, node: SourceNode) -> list[SourceNode]:
         """Returns the nodes, if any, that are to be converted in this one's place."""
         context = Context(self, node)
+        if self.graph._dimensions:
+            self.graph._dimensions.cause = Pin(
+                node.id, f"{node.op_type} needs it as a fixed number"
+            )
         try:
             results = self._call(context, node)
         except NeedsHost:
@@ -129,6 +134,12 @@ class Importer:
             return ON_HOST
         value = self._reader.constant(constant)
         self.known.learn_constant(value, constant)
+        return value
+
+    def _sizes(self, elements: np.ndarray, dtype: np.dtype) -> Value:
+        """Shape arithmetic that was done outside this graph."""
+        value = self._reader.literal(elements, dtype)
+        self.known.learn(value.producer)  # type: ignore[arg-type]
         return value
 
     def _call(self, context: Context, node: SourceNode) -> Any:

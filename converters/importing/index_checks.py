@@ -17,8 +17,10 @@ import numpy as np
 from jaxgraph.converters.importing.context import Context
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.errors import Error
+from jaxgraph.ir.dims import SizeOf, is_open, same
 from jaxgraph.ir.graph import Value
 from jaxgraph.ops.builder import Builder
+from jaxgraph.ops.folding import evaluate
 
 if TYPE_CHECKING:
     from jaxgraph.converters.importing.importer import Importer
@@ -57,14 +59,22 @@ def require_in_range(
         return
     c.require(kind == "length" or extent > 0, "it indexes an axis of the size 0")
     first, last = _allowed(kind, extent)
-    if (known := c.known(indices)) is not None:
+
+    def offender(known: np.ndarray, size_of: SizeOf) -> int | None:
         known = known if column is None else known[..., column]
-        for index in int(known.min()), int(known.max()):
-            if not first <= index <= last:
-                raise Error(_complaint(kind, index, extent))
+        ends = int(known.min()), int(known.max())
+        return next((index for index in ends if not size_of(first) <= index <= size_of(last)), None)
+
+    if (known := c.known(indices)) is not None:
+        if (index := offender(known, lambda size: size)) is not None:
+            raise Error(_complaint(kind, index, extent))
+    elif constant := c.importer.known.for_sizes(indices):
+        # Such as positions, counted up to an open length. A guard checks them for each new size.
+        is_inside = c.decide(lambda size_of: offender(evaluate(constant(size_of)), size_of) is None)
+        c.require(is_inside, "an index is out of range")
     elif c.importer.checks_indices:
         low, high = _interval(indices, _DEEPEST_LOOK)
-        if low < first or high > last:
+        if is_open(extent) or low < first or high > last:
             c.checks.append(Request(IndexCheck(c.source, kind), indices, extent, column))
 
 
@@ -91,7 +101,8 @@ def build_reports(importer: Importer, outputs: Iterable[Value], reduce: bool) ->
             reports.append(each)
             continue
         checked = extents_of.setdefault((each.indices, each.check.kind, each.column), [])
-        if each.extent not in checked:  # a decoder's layers all read the same positions
+        # A decoder's layers all read the same positions.
+        if not any(same(each.extent, extent) for extent in checked):
             checked.append(each.extent)
             reports.append(_report(Context(importer, each.check.node), each, reduce))
     if not reduce or len(reports) < 2:
@@ -152,7 +163,8 @@ def _interval(value: Value, depth: int) -> tuple[float, float]:
     if node is None or not depth:
         return widest
     if node.op in ("arg_max", "arg_min") or (node.op == "top_k" and value is node.outputs[1]):
-        return 0, node.inputs[0].shape[node.attrs["axis"]] - 1
+        extent = node.inputs[0].shape[node.attrs["axis"]]
+        return widest if is_open(extent) else (0, extent - 1)
     if node.op in (*_MOVES, "cast"):
         low, high = _interval(node.inputs[0], depth - 1)
         return (low, high) if widest[0] <= low and high <= widest[1] else widest

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgraph.converters.importing.context import Context
 from jaxgraph.errors import Error
+from jaxgraph.ir.dims import same
 from jaxgraph.ir.graph import Value
 
 
@@ -108,7 +109,7 @@ def rotate(c: Context, x: Value, cos: Value, sin: Value, interleaved: int) -> Va
 
 
 def part(c: Context, x: Value, axis: int, start: int, stop: int) -> Value:
-    if (start, stop) == (0, x.shape[axis]):
+    if same((start, stop), (0, x.shape[axis])):
         return x
     ranges = [(start, stop, 1) if i == axis else (0, dim, 1) for i, dim in enumerate(x.shape)]
     return c.slice(x, ranges=ranges)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from jaxgraph.converters.ops.elementwise import require_same_type
 from jaxgraph.converters.reading.tensors import as_constant, numpy_dtype
 from jaxgraph.ir.graph import Value
 
+_ENDLESS = 2**62  # the length of a Range whose bounds are not finite
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": np.object_}
 
 
@@ -34,8 +34,8 @@ def constant(c: Context, **attrs: Any) -> Value | Inline:
 def constant_of_shape(c: Context, shape: Value, *, value: np.ndarray | None = None) -> Value:
     fill = np.zeros(1, np.float32) if value is None else value
     c.require(fill.size == 1 and fill.dtype != np.object_, "the value must be one number")
-    dims = c.ints(shape)
-    c.require(min(dims, default=0) >= 0, f"the shape {dims} has a negative dimension")
+    dims = c.dims(shape)
+    c.require(all(dim >= 0 for dim in dims), f"the shape {dims} has a negative dimension")
     return c.full(dims, fill.reshape(()), fill.dtype)
 
 
@@ -62,22 +62,23 @@ def range_(c: Context, start: Value, limit: Value, delta: Value, *, stash_type: 
     require_same_type(c, start, limit, delta)
     c.require(start.type.size == limit.type.size == delta.type.size == 1, "needs three scalars")
     count = _range_length(c, start, limit, delta)
-    c.require(math.isfinite(count), "its length is infinity or NaN")
+    c.require(count < _ENDLESS, "its length is infinity or NaN")
     c.require(count >= 0, "delta is zero")
     is_narrow = start.type.is_float and start.dtype.itemsize < 4
-    steps = c.iota(size=int(count), dtype=numpy_dtype(stash_type) if is_narrow else start.dtype)
+    steps = c.iota(size=count, dtype=numpy_dtype(stash_type) if is_narrow else start.dtype)
     for op, operand, neutral in (("mul", delta, 1), ("add", start, 0)):
         if c.known(operand) != neutral:
             steps = c.emit(op, steps, c.as_type(c.reshaped(operand, ()), steps.dtype))
     return c.as_type(steps, start.dtype)
 
 
-def _range_length(c: Context, start: Value, limit: Value, delta: Value) -> float:
+def _range_length(c: Context, start: Value, limit: Value, delta: Value) -> int:
     """-1 if `delta` is zero. A stage depends on the length alone, not on where the range starts."""
     is_integer = start.type.is_integer
     if all(c.known(value) is not None for value in (start, limit, delta)):
         span, step = c.scalar(limit) - c.scalar(start), c.scalar(delta)
-        return max(-(-span // step) if is_integer else np.ceil(span / step), 0) if step else -1
+        count = max(-(-span // step) if is_integer else np.ceil(span / step), 0) if step else -1
+        return int(count) if count < _ENDLESS else _ENDLESS
     wide = np.int64 if is_integer else np.float64
     start, limit, delta = (c.as_type(value, wide) for value in (start, limit, delta))
     span = c.sub(limit, start)
@@ -85,4 +86,5 @@ def _range_length(c: Context, start: Value, limit: Value, delta: Value) -> float
         count = c.div(c.add(span, c.mod(c.neg(span), delta)), delta)
     else:
         count = c.ceil(c.div(span, delta))
-    return c.scalar(c.where(c.equal(delta, 0), -1, c.max(count, 0)))
+        count = c.cast(c.where(c.less(count, _ENDLESS), c.max(count, 0), _ENDLESS), to=np.int64)
+    return c.dim(c.where(c.equal(delta, 0), -1, c.max(count, 0)))

@@ -16,6 +16,7 @@ from jaxgraph.converters.ops.shape import crop
 from jaxgraph.converters.reading.parse import alias
 from jaxgraph.converters.reading.source import Declared, SourceGraph, walk
 from jaxgraph.errors import Error, PerformanceWarning
+from jaxgraph.ir.dims import maximum
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType
 
@@ -119,7 +120,9 @@ def loop(
     is_counted = limit is not None and c.known(limit) is not None and _is_true(c, condition)
     if limit is not None and never_stops_early and (has_rows or is_counted):
         starts = condition is None or c.scalar(condition)
-        return _scan_node(c, importer, state, [], results, max(c.scalar(limit), 0) if starts else 0)
+        return _scan_node(
+            c, importer, state, [], results, maximum(c.dim(limit), 0) if starts else 0
+        )
     if has_rows:
         raise NeedsHost("the length of its scan outputs depends on data")
     bound = c.literal(np.iinfo(np.int64).max) if limit is None else c.reshaped(limit, ())
@@ -212,15 +215,17 @@ def scan(
 def _scan_rows(
     c: Context, state: Sequence[Value], scanned: Sequence[Value], body: SourceGraph
 ) -> Values:
-    lengths = {value.shape[0] for value in scanned}
-    c.require(len(lengths) == 1, f"its scan inputs differ in length: {sorted(lengths)}")
+    length, *others = lengths = [value.shape[0] for value in scanned]
+    c.require(
+        all(each == length for each in others), f"its scan inputs differ in length: {lengths}"
+    )
     c.require(len(body.outputs) >= len(state), "its body has too few outputs")
     importer = BodyImporter(c, body)
     importer.graph.add_input(_COUNTER)
     types = [*(v.type for v in state), *(TensorType(v.dtype, v.shape[1:]) for v in scanned)]
     results = importer.call([importer.graph.add_input(type) for type in types])
     _require_steady(state, results)
-    return _scan_node(c, importer, state, scanned, results, lengths.pop())
+    return _scan_node(c, importer, state, scanned, results, length)
 
 
 def _batched_scan(

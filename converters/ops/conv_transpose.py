@@ -9,6 +9,7 @@ input with zeros, does s times the arithmetic along each axis.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -56,7 +57,7 @@ def conv_transpose(
         elif auto_pad.startswith("SAME"):
             before, after = split_padding(whole - size * stride, auto_pad)
         c.require(before + after < whole, f"nothing is left of an output of {whole}")
-        kept.append(range(before, whole - after))
+        kept.append((before, whole - after))
 
     y = _by_phases(c, x, kernel, strides, dilations, group, kept)
     y = y if bias is None else c.add(y, bias)
@@ -70,20 +71,20 @@ def _by_phases(
     strides: Sequence[int],
     dilations: Sequence[int],
     groups: int,
-    kept: Sequence[range],
+    kept: Sequence[tuple[int, int]],
 ) -> Value:
-    """The `kept` output positions, with the channels last."""
+    """The output positions from each `kept` start to its stop, with the channels last."""
     gaps, pads, crops = [], [], []
-    for axis, (stride, dilation, wanted) in enumerate(
+    for axis, (stride, dilation, (start, stop)) in enumerate(
         zip(strides, dilations, kept, strict=True), 2
     ):
         if stride > 1:
             kernel, dilation = _with_zero_taps(c, kernel, axis, stride, dilation), 1
         reach = (kernel.shape[axis] // stride - 1) * dilation
-        first, last = min(wanted[0] // stride, reach), wanted[-1] // stride
+        first, last = min(start // stride, reach), (stop - 1) // stride
         gaps.append(dilation)
         pads.append((reach - first, max(last + 1 - x.shape[axis], 0)))
-        crops.append((wanted.start - first * stride, wanted.stop - first * stride, 1))
+        crops.append((start - first * stride, stop - first * stride, 1))
     phases = c.conv(
         x,
         _phase_kernel(c, kernel, strides, groups),
@@ -136,4 +137,4 @@ def _interleaved(c: Context, y: Value, strides: Sequence[int], groups: int) -> V
     y = c.reshape(y, shape=(batch, *positions, groups, *strides, channels // groups))
     pairs = [axis for i in range(1, count + 1) for axis in (i, count + 1 + i)]
     y = c.transpose(y, perm=(0, *pairs, count + 1, y.rank - 1))
-    return c.reshape(y, shape=(batch, *np.multiply(positions, strides), channels))
+    return c.reshape(y, shape=(batch, *map(operator.mul, positions, strides), channels))

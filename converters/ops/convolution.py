@@ -67,7 +67,7 @@ def window_attributes(
             last_start = -(-(size + before + after - span) // stride) * stride
             if last_start >= size + before:  # a window may not start in the padding at the end
                 last_start -= stride
-            after = max(after, last_start + span - size - before)
+            after = max(last_start + span - size - before, after)
         c.require(size + before + after >= span, f"a window of {span} does not fit in {size}")
         explicit.append((before, after))
     padded = [size + sum(pad) for size, pad in zip(spatial, explicit, strict=True)]

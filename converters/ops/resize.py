@@ -6,8 +6,10 @@ even how many there are, can hang on the last bit.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +18,9 @@ import numpy as np
 from jaxgraph.converters.importing.context import Context
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import along, crop, require_choice
+from jaxgraph.ir import dims
 from jaxgraph.ir.graph import Value
+from jaxgraph.ops.registry import as_tuple
 from jaxgraph.ops.resize import ROUNDINGS, nearest_taps, weighted_taps
 
 Table = Value | np.ndarray  # a Value only where a region of interest depends on data
@@ -33,12 +37,29 @@ _TRANSFORMATIONS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Axis:
     index: int
     old: int
     new: int
-    scale: float  # not always new / old: a size is rounded
+    factor: float | None  # where that is given, and the new size is rounded
+
+    @property
+    def scale(self) -> float:
+        ratio = (
+            np.float32(int(self.new)) / np.float32(int(self.old) or 1)
+            if self.factor is None
+            else self.factor
+        )
+        return float(ratio)
+
+    @property
+    def changes(self) -> bool:
+        return self.new != self.old if self.factor is None else self.factor != 1
+
+    @property
+    def is_open(self) -> bool:
+        return dims.is_open(self.old) or dims.is_open(self.new)
 
 
 @dataclass(frozen=True)
@@ -89,11 +110,13 @@ def resize(
         c.require_room("a table of its taps", (taps, axis.new), np.float64)
 
     real = np.float64 if x.dtype == np.float64 and mode != "nearest" else np.float32
+    coordinates: Mapping[_Axis, Any]
     if transformation == _CROP:
         coordinates = _crop_coordinates(c, plan, _given(roi), real)
     else:
-        changed = (axis for axis in plan if axis.scale != 1)
-        coordinates = {axis: _coordinates(axis, transformation, real) for axis in changed}
+        # The tables of an open axis are made for each call's sizes.
+        locate = functools.partial(_coordinates, transformation=transformation, real=real)
+        coordinates = {x: locate if x.is_open else locate(x) for x in plan if x.changes}
     if not coordinates:
         return x
 
@@ -120,24 +143,27 @@ def _plan(
 ) -> list[_Axis]:
     c.require((scales is None) != (sizes is None), "needs either scales or sizes")
     require_choice(c, "keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
-    target = c.static(scales if sizes is None else sizes)
-    c.require(target.shape == (len(axes),), f"{target.tolist()} does not fit {len(axes)} axes")
-    old = np.array([x.shape[axis] for axis in axes], np.float32)
+    target: Any = c.static(scales).astype(np.float32).tolist() if sizes is None else c.dims(sizes)
+    is_vector = getattr(sizes or scales, "rank", 1) == 1
+    c.require(is_vector and len(target) == len(axes), f"{target} does not fit {len(axes)} axes")
+    old = [x.shape[axis] for axis in axes]
     if sizes is None:
-        factors = target.astype(np.float32)
-        c.require(bool((factors > 0).all()), f"the scales {target.tolist()} must be positive")
-        new = old * factors
-    else:
-        c.require(bool((target >= 0).all()), f"the sizes {target.tolist()} must not be negative")
-        new = target
-        factors = np.divide(new.astype(np.float32), old, out=np.ones_like(old), where=old > 0)
-        if policy != "stretch":
-            factors[:] = factors.min() if policy == "not_larger" else factors.max()
-            new = old * factors + 0.5
-    return [
-        _Axis(axis, x.shape[axis], int(extent), float(factor))
-        for axis, extent, factor in zip(axes, new, factors, strict=True)
-    ]
+        c.require(all(factor > 0 for factor in target), f"the scales {target} must be positive")
+        return [
+            _Axis(axis, n, _scaled(n, f), f) for axis, n, f in zip(axes, old, target, strict=True)
+        ]
+    c.require(all(size >= 0 for size in target), f"the sizes {target} must not be negative")
+    plan = [_Axis(*each, None) for each in zip(axes, old, target, strict=True)]
+    if policy == "stretch":
+        return plan
+    factor = (min if policy == "not_larger" else max)(x.scale if x.old else 1 for x in plan)
+    return [_Axis(x.index, x.old, _scaled(x.old, factor, 0.5), factor) for x in plan]
+
+
+def _scaled(size: int, factor: float, offset: float = 0) -> int:
+    if dims.is_open(size) and factor.is_integer() and size * int(factor) < 2**23:
+        return size * int(factor)  # float32 is exact here
+    return dims.call(lambda n: int(np.float32(n) * np.float32(factor) + np.float32(offset)), size)
 
 
 def _coordinates(axis: _Axis, transformation: str, real: type) -> np.ndarray:
@@ -163,6 +189,7 @@ def _crop_coordinates(
     c: Context, plan: list[_Axis], roi: Value | None, real: type
 ) -> dict[_Axis, Table]:
     """The region decides no shape, so one that depends on data stays an operand."""
+    plan = [dataclasses.replace(axis, old=int(axis.old), new=int(axis.new)) for axis in plan]
     count = len(plan)
     if roi is None:
         roi = c.literal([0] * count + [1] * count, real)
@@ -195,26 +222,44 @@ def _cheapest_first(axis: _Axis) -> tuple[bool, int]:
     return grows, -axis.index if grows else axis.index
 
 
-def _resize_axis(c: Context, x: Value, axis: _Axis, coordinates: Table, method: _Filter) -> Value:
-    def tables(op: Any, **attrs: Any) -> Any:
-        if isinstance(coordinates, np.ndarray):
-            return op(np, coordinates, extent=axis.old, **attrs)
-        return c.emit(op.__name__, coordinates, extent=axis.old, **attrs)
-
-    if method.mode != "nearest":
-        indices, weights = tables(
-            weighted_taps,
-            cubic=method.cubic if method.mode == "cubic" else None,
-            stretch=max(1 / axis.scale, 1) if method.antialias else 1,
-            exclude_outside=method.exclude_outside,
+def _resize_axis(c: Context, x: Value, axis: _Axis, coordinates: Any, method: _Filter) -> Value:
+    """`coordinates` are a `Table`, or for an open axis a function that makes one."""
+    op: Callable[..., Any]
+    if method.mode == "nearest":
+        rounding = method.rounding or (
+            "ceil" if (axis.factor or axis.new // axis.old) < 1 else "floor"
         )
-        return c.resample(x, indices, weights, axis=axis.index)
-    rounding = method.rounding or ("ceil" if axis.scale < 1 else "floor")
-    indices, count = tables(nearest_taps, rounding=rounding), axis.new // axis.old
-    may_repeat = isinstance(indices, np.ndarray) and axis.new == count * axis.old
-    if may_repeat and np.array_equal(indices, np.arange(axis.new) // count):
+        op, attrs = nearest_taps, dict[str, Any](rounding=rounding)
+    else:
+        op, attrs = (
+            weighted_taps,
+            {
+                "cubic": method.cubic if method.mode == "cubic" else None,
+                "stretch": max(1 / axis.scale, 1) if method.antialias else 1,
+                "exclude_outside": method.exclude_outside,
+            },
+        )
+
+    def in_numpy(old: int, new: int) -> tuple[np.ndarray, ...]:
+        fixed = dataclasses.replace(axis, old=old, new=new)
+        positions = coordinates(fixed) if callable(coordinates) else coordinates
+        return as_tuple(op(np, positions, extent=old, **attrs))
+
+    def repeats(size_of: dims.SizeOf) -> bool:
+        old, new = size_of(axis.old), size_of(axis.new)
+        return not new % old and np.array_equal(
+            in_numpy(old, new)[0], np.arange(new) // (new // old)
+        )
+
+    if isinstance(coordinates, Value):
+        tables = as_tuple(c.emit(op.__name__, coordinates, extent=int(axis.old), **attrs))
+    elif (
+        op is nearest_taps and not dims.is_open(count := axis.new // axis.old) and c.decide(repeats)
+    ):
         return c.repeat(x, axis=axis.index, count=count)
-    return c.gather(x, indices, axis=axis.index)
+    else:
+        tables = c.tables(in_numpy, axis.old, axis.new)
+    return c.emit("gather" if op is nearest_taps else "resample", x, *tables, axis=axis.index)
 
 
 def _arithmetic_type(x: Value) -> type:

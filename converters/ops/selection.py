@@ -9,6 +9,7 @@ import numpy as np
 from jaxgraph.converters.importing.context import Context
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops.shape import crop
+from jaxgraph.ir.dims import minimum
 from jaxgraph.ir.graph import Value
 
 
@@ -16,7 +17,7 @@ def count_true(c: Context, mask: Value) -> int:
     """Ends the stage, unless the mask is known or empty."""
     if not mask.type.size:
         return 0
-    return c.scalar(c.reduce_sum(c.as_type(mask, np.int64), axes=range(mask.rank), keepdims=False))
+    return c.dim(c.reduce_sum(c.as_type(mask, np.int64), axes=range(mask.rank), keepdims=False))
 
 
 @converts("ArgMax", "ArgMin")
@@ -37,7 +38,7 @@ def top_k(
     c: Context, x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
     """Without `sorted` any order is right, so the results are always sorted."""
-    axis, count = c.axis(axis, x.rank), c.scalar(k)
+    axis, count = c.axis(axis, x.rank), c.dim(k)
     c.require(0 <= count <= x.shape[axis], f"cannot take {count} of {x.shape[axis]} elements")
     return c.top_k(x, k=count, axis=axis, largest=bool(largest))
 
@@ -57,7 +58,7 @@ def compress(c: Context, x: Value, condition: Value, *, axis: int | None = None)
     is_mask = condition.rank == 1 and condition.dtype == np.bool_
     c.require(is_mask, f"the condition must be a vector of booleans, not {condition.type}")
     x, axis = _flattened_without_axis(c, x, axis)
-    mask = crop(c, condition, {0: (0, min(condition.shape[0], x.shape[axis]))})
+    mask = crop(c, condition, {0: (0, minimum(condition.shape[0], x.shape[axis]))})
     count = count_true(c, mask)
     return c.gather(x, c.reshape(c.nonzero(mask, count=count), shape=[count]), axis=axis)
 

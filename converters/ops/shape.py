@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from jaxgraph.converters.importing.context import Context, Item, NeedsHost
 from jaxgraph.converters.importing.importer import is_on_host
 from jaxgraph.converters.importing.registry import converts
+from jaxgraph.ir.dims import maximum, minimum, same
 from jaxgraph.ir.graph import Value
 
 Ints = Value | Sequence[int]  # an input in later opsets, an attribute in earlier ones
@@ -33,7 +34,7 @@ def crop(c: Context, x: Value, bounds: Mapping[int, tuple[int, int]]) -> Value:
     """`slice` to a (start, stop) on some axes, unless that is all of `x`."""
     whole = [(0, dim, 1) for dim in x.shape]
     ranges = [(*bounds.get(axis, (0, dim)), 1) for axis, dim in enumerate(x.shape)]
-    return x if ranges == whole else c.slice(x, ranges=ranges)
+    return x if same(ranges, whole) else c.slice(x, ranges=ranges)
 
 
 @converts("Identity", structural=True)
@@ -45,11 +46,11 @@ def identity(c: Context, x: Item) -> Item:
 
 @converts("Reshape")
 def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
-    target = c.ints(shape)
+    target = c.dims(shape)
     dims = [x.shape[i] if dim == 0 and not allowzero else dim for i, dim in enumerate(target)]
     if dims.count(-1) == 1 and (others := -math.prod(dims)):
         dims[dims.index(-1)] = x.type.size // others
-    fits = min(dims, default=0) >= 0 and math.prod(dims) == x.type.size
+    fits = all(dim >= 0 for dim in dims) and math.prod(dims) == x.type.size
     c.require(fits, f"cannot reshape {x.type} to {target}")
     return c.reshape(x, shape=dims)
 
@@ -83,9 +84,9 @@ def transpose(c: Context, x: Value, *, perm: Sequence[int] | None = None) -> Val
 
 @converts("Expand")
 def expand(c: Context, x: Value, shape: Value) -> Value:
-    sizes = c.ints(shape)
+    sizes = c.dims(shape)
     pairs = list(itertools.zip_longest(x.shape[::-1], sizes[::-1], fillvalue=1))[::-1]
-    fits = all(new >= 0 and (old == new or 1 in (old, new)) for old, new in pairs)
+    fits = all(new >= 0 and (1 in (old, new) or old == new) for old, new in pairs)
     c.require(fits, f"cannot broadcast {x.type} with {sizes}")
     return c.broadcast(x, shape=[new if old == 1 else old for old, new in pairs])
 
@@ -107,12 +108,12 @@ def split(
 ) -> Value | tuple[Value, ...]:
     axis, count = c.axis(axis, x.rank), len(c.source.outputs)
     extent = x.shape[axis]
-    sizes = [] if split is None else c.ints(split)
+    sizes = [] if split is None else c.dims(split)
     if not sizes:
         c.require(num_outputs in (None, count), f"num_outputs is {num_outputs}, not {count}")
         chunk = -(-extent // count) if c.opset >= 18 else extent // count
-        sizes = [min(chunk, max(extent - i * chunk, 0)) for i in range(count)]
-    fits = len(sizes) == count and sum(sizes) == extent and min(sizes) >= 0
+        sizes = [minimum(chunk, maximum(extent - i * chunk, 0)) for i in range(count)]
+    fits = len(sizes) == count and sum(sizes) == extent and all(size >= 0 for size in sizes)
     c.require(fits, f"cannot split an extent of {extent} into {count} outputs of sizes {sizes}")
     return c.split(x, axis=axis, sizes=sizes)
 
@@ -126,27 +127,35 @@ def slice_(
     axes: Ints | None = None,
     steps: Value | None = None,
 ) -> Value:
-    firsts, lasts = c.ints(starts), c.ints(ends)
+    firsts, lasts = c.dims(starts), c.dims(ends)
     chosen = c.axes(range(len(firsts)) if axes is None else axes, x.rank)
     strides = [1] * len(firsts) if steps is None else c.ints(steps)
     c.require(0 not in strides, "a step is zero")
     ranges, flipped = [(0, dim, 1) for dim in x.shape], []
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
-        # Unlike Python, ONNX clamps a start before the beginning to 0 when stepping backwards.
-        picked = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        if step < 0 and len(picked) > 1:
-            picked = picked[::-1]
+        first, count = _picked(x.shape[axis], start, end, step)
+        stride = abs(step) if count > 1 else 1
+        if step < 0 and count > 1:
+            first -= (count - 1) * stride
             flipped.append(axis)
-        stride = picked.step if len(picked) > 1 else 1
-        ranges[axis] = (picked[0], picked[-1] + 1, stride) if picked else (0, 0, 1)
+        ranges[axis] = (first, first + (count - 1) * stride + 1, stride) if count else (0, 0, 1)
     y = c.slice(x, ranges=ranges)
     return c.flip(y, axes=sorted(flipped)) if flipped else y
 
 
+def _picked(extent: int, start: int, end: int, step: int) -> tuple[int, int]:
+    """The first position of a slice, and how many it has."""
+    start, end = (each + extent if each < 0 else each for each in (start, end))
+    # Unlike Python, ONNX clamps a start before the beginning to 0 when stepping backwards.
+    last = extent if step > 0 else extent - 1
+    start, end = minimum(maximum(start, 0), last), minimum(maximum(end, last - extent), last)
+    return start, maximum(-((start - end) // step), 0)
+
+
 @converts("Tile")
 def tile(c: Context, x: Value, repeats: Value) -> Value:
-    counts = c.ints(repeats)
-    fits = len(counts) == x.rank and min(counts, default=0) >= 0
+    counts = c.dims(repeats)
+    fits = len(counts) == x.rank and all(count >= 0 for count in counts)
     c.require(fits, f"cannot repeat {x.type} {counts} times")
     return c.tile(x, repeats=counts)
 
@@ -188,9 +197,10 @@ def pad_or_crop(
     for axis, (before, after) in amounts.items():
         extent = x.shape[axis] + before + after
         c.require(extent >= 0, f"cannot pad the axis {axis} of {x.type} by {before, after}")
-        start, stop = max(-before, 0), x.shape[axis] - max(-after, 0)
+        added = maximum(before, 0), maximum(after, 0)
+        start, stop = added[0] - before, x.shape[axis] - (added[1] - after)
         if start < stop:
-            bounds[axis], pads[axis] = (start, stop), (max(before, 0), max(after, 0))
+            bounds[axis], pads[axis] = (start, stop), added
         else:
             bounds[axis], pads[axis] = (0, 0), (extent, 0)
     kept = crop(c, x, bounds)
@@ -198,7 +208,7 @@ def pad_or_crop(
         growth = list(zip(kept.shape, map(sum, pads), strict=True))
         c.require_room("the result", map(sum, growth), x.dtype)
         c.require_nodes(sum(added // (extent - 1) for extent, added in growth if extent > 1))
-    return c.pad(kept, fill, pads=pads, mode=mode) if any(map(any, pads)) else kept
+    return kept if same(pads, [(0, 0)] * x.rank) else c.pad(kept, fill, pads=pads, mode=mode)
 
 
 @converts("Pad")
@@ -213,7 +223,7 @@ def pad(
     value: float = 0,
 ) -> Value:
     require_choice(c, "mode", mode, ("constant", "edge", "reflect", "wrap"))
-    flat, chosen = c.ints(pads), range(x.rank) if axes is None else c.axes(axes, x.rank)
+    flat, chosen = c.dims(pads), range(x.rank) if axes is None else c.axes(axes, x.rank)
     c.require(len(flat) == 2 * len(chosen), f"{len(chosen)} axes do not fit the pads {flat}")
     amounts = {axis: (flat[i], flat[len(chosen) + i]) for i, axis in enumerate(chosen)}
     if mode != "constant":
@@ -226,11 +236,11 @@ def pad(
 def center_crop_pad(
     c: Context, x: Value, shape: Value, *, axes: Sequence[int] | None = None
 ) -> Value:
-    extents, chosen = c.ints(shape), range(x.rank) if axes is None else c.axes(axes, x.rank)
+    extents, chosen = c.dims(shape), range(x.rank) if axes is None else c.axes(axes, x.rank)
     c.require(len(extents) == len(chosen), f"{len(chosen)} axes do not fit the shape {extents}")
     amounts = {}
     for axis, extent in zip(chosen, extents, strict=True):
         change = extent - x.shape[axis]
-        before = int(change / 2)  # toward zero, so that an odd element goes or comes at the end
+        before = change // 2 if change >= 0 else -(-change // 2)  # the odd element is at the end
         amounts[axis] = before, change - before
     return pad_or_crop(c, x, amounts)

@@ -164,8 +164,15 @@ def verify(
     loaded.require_support()
     has_inputs = reference is not None and os.path.isdir(reference) and not settings.input
     feed = None if has_inputs else settings.feed(loaded)
+    ladders = loaded.ladders(settings.dims, loaded.options({}))
+    buckets = {name: ladder.rungs() for name, ladder in ladders.items() if ladder.rungs()}
     result = jaxgraph.Model(loaded).verify(
-        feed, reference=reference, tolerance=tolerance, progress=notice, **settings.options
+        feed,
+        reference=reference,
+        tolerance=tolerance,
+        progress=notice,
+        buckets=buckets,
+        **settings.options,
     )
     if json:
         show(dumps(result.to_dict()))

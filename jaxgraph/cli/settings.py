@@ -36,7 +36,8 @@ class Settings:
         ),
     ] = None
     dim: Annotated[
-        list[str] | None, _inputs(metavar="NAME=SIZE", help="A named dimension. Default: 1.")
+        list[str] | None,
+        _inputs(metavar="NAME=SIZE", help="A size, or a range such as 1:512. Default: 1."),
     ] = None
     shape: Annotated[
         list[str] | None, _inputs(metavar="NAME=1,3,224", help="The shape of a random input.")
@@ -83,8 +84,8 @@ class Settings:
         return {name: getattr(self, name) for name in names} | lists
 
     @property
-    def dims(self) -> dict[str, int]:
-        return {name: _integer(size, name) for name, size in _pairs(self.dim, "--dim")}
+    def dims(self) -> dict[str, int | range]:
+        return {name: _sizes(text, name) for name, text in _pairs(self.dim, "--dim")}
 
     @property
     def input_files(self) -> list[Path]:
@@ -120,7 +121,8 @@ class Settings:
         given = self.given(compiler)
         if self.input and not self.shape:
             compiler.interface.accept(given)  # real data is never mixed with random data unasked
-        inputs, assumed = examples.complete(compiler.interface, given, self.dims, self.seed)
+        sizes = compiler.example_sizes(given, self.dims, compiler.options({}))
+        inputs, assumed = examples.complete(compiler.interface, given, sizes, self.seed)
         if assumed:
             notice(f"note: taken to be 1: {', '.join(assumed)}. Set them with --dim or --shape.")
         return inputs
@@ -143,7 +145,7 @@ class Settings:
     def _compilation(self, compiler: Compiler, is_lazy: bool) -> tuple[Compilation, dict[str, Any]]:
         feed = self.feed(compiler)
         options = compiler.options(self.options)
-        return compiler.compile(compiler.signature(feed), options, is_lazy), feed
+        return compiler.program(feed, self.dims, options, is_lazy), feed
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -169,6 +171,12 @@ def _pairs(items: list[str] | None, flag: str) -> list[tuple[str, str]]:
         if not name:
             raise Error(f"{flag} takes NAME=VALUE, not {value!r}")
     return pairs
+
+
+def _sizes(text: str, name: str) -> int | range:
+    """A range includes its last size."""
+    first, colon, last = text.partition(":")
+    return range(_integer(first, name), _integer(last, name) + 1) if colon else _integer(text, name)
 
 
 def _integer(text: str, name: str) -> int:

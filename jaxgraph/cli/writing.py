@@ -10,6 +10,7 @@ from typer import Option
 from jaxgraph.cli.console import show
 from jaxgraph.cli.running import ModelFile
 from jaxgraph.cli.settings import Settings, spare, with_settings
+from jaxgraph.errors import Error
 from jaxgraph.util import atomic
 
 
@@ -27,6 +28,8 @@ def optimize(
     spare([output], settings.input_files)
     atomic.require_writable(output)
     compiler = settings.load(model)
+    if any(isinstance(size, range) for size in settings.dims.values()):
+        raise Error("optimize writes a model for fixed sizes: give --dim no range")
     types = compiler.signature(settings.feed(compiler))
     compiler.require_support(options := compiler.options(settings.options))
     written = export(compiler.source, compiler.dialect, types, options, output)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxgraph.compiler.options import Options
@@ -16,11 +17,15 @@ from jaxgraph.converters.importing.frontier import (
 )
 from jaxgraph.converters.importing.registry import ConverterTable
 from jaxgraph.errors import Error
+from jaxgraph.ir.dims import Dimensions
 from jaxgraph.rewrites.engine.rules import Purpose
-from jaxgraph.rewrites.pipeline import optimize
+from jaxgraph.rewrites.padding import Bucket, pad
+from jaxgraph.rewrites.pipeline import optimize, recognize
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.sharded import ShardedExecutable
 from jaxgraph.runtime.weights import WeightStore
+
+Phase = Callable[[str], contextlib.AbstractContextManager[Any]]  # times a phase, by its name
 
 
 def build(
@@ -33,9 +38,13 @@ def build(
     answers: Answers | None = None,
     after_import: Callable[[ImportedStage], None] = lambda _: None,
     stop_after: int | None = None,
-    phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    phase: Phase = contextlib.nullcontext,
+    dimensions: Dimensions | None = None,
 ) -> ImportedStage:
-    """The frontier's first stage. `after_import` may refuse it, or edit it before any rule runs."""
+    """The frontier's first stage. `after_import` may refuse it, or edit it before any rule runs.
+
+    With `dimensions`, whose `Dim`s stand in the types, `build_bucket` finishes it for each bucket.
+    """
     with phase("import"):
         stage = import_stage(
             frontier,
@@ -43,12 +52,30 @@ def build(
             answers or {},
             dialect,
             checks_indices=purpose == "run",
+            dimensions=dimensions,
             is_sharded=options.partitioning is not None,
         )
     after_import(stage)
     with phase("rewrite"):
-        optimize(stage.graph, options.rule_context(purpose), options.rules, stop_after)
+        if dimensions:
+            recognize(stage.graph, options.rule_context(purpose), options.rules, dimensions)
+        else:
+            optimize(stage.graph, options.rule_context(purpose), options.rules, stop_after)
     return stage
+
+
+def build_bucket(
+    stage: ImportedStage,
+    dimensions: Dimensions,
+    ranges: Sequence[range],
+    options: Options,
+    phase: Phase,
+) -> tuple[ImportedStage, Bucket]:
+    with phase("pad"):
+        graph, bucket = pad(stage.graph, dimensions, ranges)
+    with phase("rewrite"):
+        optimize(graph, options.rule_context("run"), options.rules)
+    return dataclasses.replace(stage, graph=graph), bucket
 
 
 def executable_of(

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgraph.compiler.buckets import Buckets, Served
 from jaxgraph.compiler.inputs import Interface, detached
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.run import Caller, Run, Stopwatch
@@ -34,13 +35,20 @@ _ARRAYS = (np.ndarray, jax.Array)
 
 
 class Compilation(ProcessLocal):
+    buckets: Buckets | None = None
+
     def __init__(
         self, source: SourceModel, interface: Interface, types: dict[str, DataType], stages: Stages
     ) -> None:
         self.source, self.interface, self.types = source, interface, types
         self.stages, self.options = stages, stages.options
         self.start = Frontier.of(source.graph, overridden=types)
-        self.first = stages.get(self.start, types, {})
+        self._maps: Cache[SourceMap] = Cache(2)
+        self._is_plain = False
+        self._compile()
+
+    def _compile(self) -> None:
+        self.first = self.stages.get(self.start, self.types, {})
         results = self.first.imported.results
         self._positions = {name: i for name, i in results.items() if isinstance(i, int)}
         returns_only_tensors = self._positions.keys() == set(self.start.outputs)
@@ -51,7 +59,6 @@ class Compilation(ProcessLocal):
             and not self.first.executable.is_random
             and returns_only_tensors
         )
-        self._maps: Cache[SourceMap] = Cache(2)
         if self.options.dump:
             self.source_map().save(os.path.join(self.options.dump.folder, SOURCE_MAP_NAME))
 
@@ -64,36 +71,60 @@ class Compilation(ProcessLocal):
             arrays = [detached(inputs[name]) for name, _ in imported.inputs]
             results = self.first.executable(arrays, None)
             return {name: results[index] for name, index in self._positions.items()}
-        outputs = self.execute(inputs, is_awaited=False)
-        if self.first.is_last:
+        outputs, served = self._execute(inputs, is_awaited=False)
+        if served.stage.is_last and not served.padding:
             return outputs
         return {name: _map_tensors(self._to_device, value) for name, value in outputs.items()}
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
-        """The outputs on the host."""
-        to_numpy = host_arrays.ZeroCopyReader() if self.first.is_last else host_arrays.copied
+    def run(self, inputs: Mapping[str, Any], buckets: Buckets | None = None) -> dict[str, Data]:
+        """The outputs on the host. The later stages come from `buckets`, where those have one."""
         with exhaustion_as_error:
-            outputs = self.execute(inputs)
+            outputs, served = self._execute(inputs, buckets=buckets)
             wait_for(outputs.values())
+            to_numpy = host_arrays.ZeroCopyReader() if served.stage.is_last else host_arrays.copied
             return {name: _map_tensors(to_numpy, x) for name, x in outputs.items()}
 
     def execute(
-        self, inputs: Mapping[str, Any], caller: Caller | None = None, *, is_awaited: bool = True
+        self,
+        inputs: Mapping[str, Any],
+        caller: Caller | None = None,
+        buckets: Buckets | None = None,
     ) -> dict[str, Data]:
+        return self._execute(inputs, caller, buckets)[0]
+
+    def _execute(
+        self,
+        inputs: Mapping[str, Any],
+        caller: Caller | None = None,
+        buckets: Buckets | None = None,
+        is_awaited: bool = True,
+    ) -> tuple[dict[str, Data], Served]:
         require_own_runtime()
         target = self.options.target
         if not target.can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
-        values = self._accept(inputs)
+        served = self._serve(values := self._accept(inputs))
         if not is_awaited:
             values = {name: detached(value) for name, value in values.items()}
-        if not self.first.is_last:  # the host may have to read any of them
+        if not served.stage.is_last:  # the host may have to read any of them
             values = {name: _map_tensors(readable, value) for name, value in values.items()}
         caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
-        results = Run(self.stages, caller, reads_checks=is_awaited).through(
-            self.first, self.start, values
-        )
-        return dict(zip(self.start.outputs, results, strict=True))
+        run = Run(self.stages, caller, is_awaited, buckets or self.buckets)
+        results = run.through(served, self.start, values)
+        return dict(zip(self.start.outputs, results, strict=True)), served
+
+    def _serve(self, values: Mapping[str, Data]) -> Served:
+        return Served(self.first)
+
+    def warm_up(self) -> None:
+        """Its one signature is compiled already."""
+
+    def exact(self, inputs: Mapping[str, Any] | None = None) -> Compilation:
+        """A compilation without padding: for the types of `inputs`, or else this one's own."""
+        return self
+
+    def signature(self) -> dict[str, str]:
+        return {name: str(type) for name, type in self.types.items()}
 
     def compiled_stages(self, among: tuple[Stage, ...] = ()) -> list[Stage]:
         """Those with an XLA program that the last runs have reached."""
@@ -132,17 +163,24 @@ class Compilation(ProcessLocal):
         return True
 
     def _accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        values = self.interface.accept(inputs)
+        values = self._values(inputs)
         for name in {**self.types, **values}:
             if isinstance(values.get(name), jax.core.Tracer):
                 raise Error("a compiled program cannot be traced: use model.to_jax() inside JAX")
             given = type_of(values[name]) if name in values else "its default"
-            if given != (expected := self.types.get(name, "its default")):
+            if not self._takes(name, given):
+                expected = self.signature().get(name, "its default")
                 raise Error(
                     f"input {name!r} is {given}, but this program was compiled for {expected}. "
                     "Model.run compiles for whatever it is given."
                 )
         return values
+
+    def _values(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
+        return self.interface.accept(inputs)
+
+    def _takes(self, name: str, given: DataType | str) -> bool:
+        return given == self.types.get(name, "its default")
 
     def _to_device(self, tensor: Any) -> Any:
         if tensor.dtype == np.object_:

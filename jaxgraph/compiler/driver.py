@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxgraph.compiler.buckets import Buckets, OpenDimension
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.inputs import Interface
+from jaxgraph.compiler.ladders import Ladder
+from jaxgraph.compiler.open_compilation import OpenCompilation, RangedCompilation
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.stages import Stages
 from jaxgraph.converters.dialect import Dialect
-from jaxgraph.converters.importing.frontier import DataType
+from jaxgraph.converters.importing.frontier import Data, DataType, types_of
 from jaxgraph.converters.importing.importer import NodeError
 from jaxgraph.converters.reading.files import Source, read_model
 from jaxgraph.converters.reading.source import SourceGraph, walk, with_subgraphs
@@ -56,6 +60,7 @@ class Compiler(ProcessLocal):
         self.interface = Interface(self.source.graph, limits)
         self.weights = WeightStore(limits)
         self._compilations: Cache[Compilation] = Cache(_PROGRAMS_KEPT)
+        self._open: Cache[OpenCompilation] = Cache(_PROGRAMS_KEPT)  # those that `run` uses
         self._partitionings: Cache[Partitioning] = Cache(_PROGRAMS_KEPT)
         self._keys: dict[int | None, KeySequence] = {}  # a seed's series outlives its programs
         self._is_supported = False
@@ -81,28 +86,108 @@ class Compiler(ProcessLocal):
         self.require_support()
         return self.interface.signature(inputs, dims or {})
 
+    def stages(self, options: Options, is_lazy: bool = False) -> Stages:
+        self.require_support(options)
+        keys = self._keys.setdefault(options.seed, KeySequence(options.seed))
+        return Stages(self.dialect, options, self.weights, keys, is_lazy)
+
     def compile(
         self, types: dict[str, DataType], options: Options, is_lazy: bool = False
     ) -> Compilation:
+        """For exactly these sizes."""
+
         def make() -> Compilation:
-            self.require_support(options)
-            keys = self._keys.setdefault(options.seed, KeySequence(options.seed))
-            stages = Stages(self.dialect, options, self.weights, keys, is_lazy)
-            conflicts = self.interface.conflicts(types)
+            stages, conflicts = self.stages(options, is_lazy), self.interface.conflicts(types)
             try:
                 compilation = Compilation(self.source, self.interface, types, stages)
             except NodeError as error:
                 raise type(error)(f"{conflicts} {error}".strip()) from error.__cause__
             if conflicts:
-                warnings.warn(conflicts, stacklevel=5)
+                warnings.warn(conflicts, stacklevel=6)
             return compilation
 
-        return self._compilations.get((tuple(types.items()), options, is_lazy), make)
+        return self._compilations.get(_exact_key(types, options, is_lazy), make)
+
+    def program(
+        self,
+        inputs: Mapping[str, Any],
+        dims: Mapping[str, int | range],
+        options: Options,
+        is_lazy: bool = False,
+    ) -> Compilation:
+        """As `Model.compile`: exact, unless `dims` has a range or the options have buckets."""
+        types = self.signature(inputs, self.example_sizes(inputs, dims, options))
+        if not (ladders := self.ladders(dims, options)):
+            return self.compile(types, options, is_lazy)
+
+        def make() -> Compilation:
+            buckets = Buckets(self.stages(options, is_lazy), self.interface, ladders)
+            return RangedCompilation(self.source, self.interface, types, buckets)
+
+        return self._compilations.get((*types.items(), options, is_lazy, *ladders.items()), make)
+
+    def ladders(self, dims: Mapping[str, int | range], options: Options) -> dict[str, Ladder]:
+        """For the dimensions that the user has opened."""
+        if not isinstance(dims, Mapping):
+            raise Error(f"dims must be a mapping from names to sizes, not {type(dims).__name__}")
+        ladders, capacities = {}, dict(options.buckets or ())
+        for name in {**capacities, **dims}:
+            self.interface.require_dimension(name)
+            if isinstance(sizes := dims.get(name), range | None):
+                if sizes is not None and not (sizes and sizes.step > 0 and sizes[0] >= 0):
+                    raise Error(
+                        f"the dimension {name!r} needs a rising range of sizes, not {sizes}"
+                    )
+                ladders[name] = Ladder(capacities.get(name, ()), sizes)
+        return ladders
+
+    def example_sizes(
+        self, inputs: Mapping[str, Any], dims: Mapping[str, int | range], options: Options
+    ) -> dict[str, int]:
+        """`dims` with one size for each open dimension: that of the inputs, or else the largest."""
+        ladders = self.ladders(dims, options)
+        fixed = {name: size for name, size in dims.items() if not isinstance(size, range)}
+        found = self.interface.named_sizes(inputs, fixed)
+        missing = ((name, ladder) for name, ladder in ladders.items() if name not in found)
+        return fixed | {name: (each.sizes or each.capacities)[-1] for name, each in missing}
+
+    def serving(
+        self, values: Mapping[str, Data], options: Options
+    ) -> tuple[Compilation, Buckets | None]:
+        """What `Model.run` runs these inputs with, and where its later stages come from."""
+        types = types_of(values)
+
+        def make() -> OpenCompilation:
+            buckets = Buckets(self.stages(options), self.interface, self.ladders({}, options))
+            return OpenCompilation(self.source, self.interface, types, buckets)
+
+        if options.buckets is None:
+            return self.compile(types, options), None
+        opened = self._open.get((*types, options), make)
+        # A program that the user has compiled for these sizes is better, but a signature keeps
+        # the one that it has.
+        is_compiled = not options.buckets and _exact_key(types, options) in self._compilations
+        is_exact = is_compiled and not opened.buckets.has_served(opened.start, types)
+        if not is_exact and opened.buckets.serve(opened.start, types, {}):
+            if conflicts := self.interface.conflicts(types):
+                warnings.warn(conflicts, stacklevel=3)
+            return opened, opened.buckets
+        return self.compile(types, options), opened.buckets
+
+    def open_dimensions(self, options: Options) -> list[OpenDimension]:
+        """Those that `Model.run` has met with these options."""
+        used = (each for each in self._open.values() if each.options == options)
+        return [dimension for each in used for dimension in each.buckets.dimensions()]
 
     def _partition(self, mesh: Mesh, patterns: Patterns) -> Partitioning:
         return self._partitionings.get(
             (mesh, patterns), lambda: Partitioning(mesh, patterns, _shardable(self.source.graph))
         )
+
+
+def _exact_key(types: Mapping[str, DataType], options: Options, is_lazy: bool = False) -> Hashable:
+    plain = options if options.buckets == () else dataclasses.replace(options, buckets=())
+    return *types.items(), plain, is_lazy
 
 
 def _shardable(graph: SourceGraph) -> Tensors:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.compiler.inputs import Interface
+from jaxgraph.compiler.inputs import Interface, dimension_name
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error
 from jaxgraph.ir.types import TensorType, is_float
@@ -35,7 +35,7 @@ def complete(
         if isinstance(dim, int):
             return dim
         if dim not in sizes:
-            assumed[dim or f"axis {axis} of {name}"] = None
+            assumed[dimension_name(name, axis, dim)] = None
         return sizes.get(dim or "", 1)
 
     def example(name: str, declared: Declared, shape: tuple[int, ...] | None) -> Any:

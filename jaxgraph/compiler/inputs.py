@@ -28,7 +28,7 @@ class Interface:
         self.declared, self.limits = graph.inputs, limits
         self.required = {k: v for k, v in graph.inputs.items() if k not in graph.constants}
 
-    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def accept(self, inputs: Mapping[str, Any], sizes_change: bool = False) -> dict[str, Any]:
         """The inputs as arrays of the declared types, in the model's order."""
         self._check_names(inputs)
         missing = [
@@ -39,7 +39,11 @@ class Interface:
         if missing:
             raise Error(f"missing input: {', '.join(missing)}")
         return {
-            name: _accept(name, inputs.get(name), declared)
+            name: _accept(
+                name,
+                _convertible(inputs.get(name), declared) if sizes_change else inputs.get(name),
+                declared,
+            )
             for name, declared in self.declared.items()
             if name in inputs or name in self.required
         }
@@ -61,12 +65,12 @@ class Interface:
         self._check_names(examples)
         if not isinstance(dims, Mapping):
             raise Error(f"dims must be a mapping from names to sizes, not {type(dims).__name__}")
-        names = self._dimension_names()
         for name, size in dims.items():
-            if name not in names:
-                raise Error(f"no input has the dimension {name!r}.{did_you_mean(str(name), names)}")
+            self.require_dimension(name)
             if not isinstance(size, int | np.integer) or size < 0:
-                raise Error(f"the dimension {name!r} must be a whole number, not {size!r}")
+                raise Error(
+                    f"the dimension {name!r} must be a whole number or a range, not {size!r}"
+                )
         found = self._sizes(self._example_types(examples))
         for name, size in dims.items():
             for other, input in found.get(name, {}).items():
@@ -90,9 +94,15 @@ class Interface:
             if len(seen) > 1
         )
 
-    def _dimension_names(self) -> list[str]:
+    def is_batch(self, dimension: str) -> bool:
+        """Whether it is the first of an input's several axes."""
+        shapes = ((name, each.shape or ()) for name, each in self.declared.items())
+        return any(len(x) > 1 and dimension_name(name, 0, x[0]) == dimension for name, x in shapes)
+
+    def require_dimension(self, name: str) -> None:
         dims = (dim for declared in self.declared.values() for dim in declared.shape or ())
-        return [dim for dim in dict.fromkeys(dims) if isinstance(dim, str)]
+        if name not in (names := [dim for dim in dict.fromkeys(dims) if isinstance(dim, str)]):
+            raise Error(f"no input has the dimension {name!r}.{did_you_mean(str(name), names)}")
 
     def _sizes(self, types: Mapping[str, DataType]) -> dict[str, dict[int, str]]:
         """For each named dimension, its sizes, and an input that has each."""
@@ -126,6 +136,18 @@ def detached(value: Any) -> Any:
     copy = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
     copy[...] = value
     return copy
+
+
+def dimension_name(input: str, axis: int, declared: int | str | None) -> str:
+    return declared if isinstance(declared, str) and declared else f"axis {axis} of {input}"
+
+
+def _convertible(data: Any, declared: Declared) -> Any:
+    """On the host, if converting it on its device would compile for each new size."""
+    is_array = isinstance(data, jax.Array) and not isinstance(data, jax.core.Tracer)
+    if is_array and data.dtype != declared.dtype and data.shape != declared.shape:
+        return np.asarray(data) if data.is_fully_addressable else data
+    return data
 
 
 def _accept(name: str, data: Any, declared: Declared) -> Any:

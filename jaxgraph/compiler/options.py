@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from jaxgraph.compiler.ladders import Capacities, checked_capacities
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.rewrites.engine.rules import HALF_TYPES, Purpose, Rule, RuleContext
 from jaxgraph.rewrites.pipeline import Selection
@@ -29,6 +30,7 @@ class Options:
     seed: int | None
     dump: Dump | None
     partitioning: Partitioning | None
+    buckets: Capacities | None  # None if every signature is compiled for its exact sizes
 
     @classmethod
     def of(
@@ -48,6 +50,7 @@ class Options:
         dump_passes: bool = False,
         mesh: Mesh | AbstractMesh | None = None,
         shardings: Mapping[str, PartitionSpec] | None = None,
+        buckets: Mapping[str, Iterable[int]] | bool | None = None,
     ) -> Options:
         """`partition` finds the model's tensors that the patterns match."""
         if not (precision is None or (isinstance(precision, str) and precision in _PRECISIONS)):
@@ -72,7 +75,21 @@ class Options:
         if dump_passes and dump_to is None:
             raise Error("dump_passes needs a folder to write to: give dump_to")
         dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)
-        return cls(resolved, selection, precision, keep, symbols, strict, seed, dump, partitioning)
+        capacities = checked_capacities(buckets)
+        if capacities and (partitioning or dump):
+            raise Error("buckets cannot be combined with a mesh or with dump_to")
+        return cls(
+            resolved,
+            selection,
+            precision,
+            keep,
+            symbols,
+            strict,
+            seed,
+            dump,
+            partitioning,
+            None if partitioning or dump else capacities,
+        )
 
     def rule_context(self, purpose: Purpose) -> RuleContext:
         return RuleContext(

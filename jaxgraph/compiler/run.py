@@ -10,10 +10,14 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from jaxgraph.compiler.buckets import Buckets, Served
+from jaxgraph.compiler.padding import Opens
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.stages import Stage, Stages
 from jaxgraph.converters.fallback import host, host_loops
+from jaxgraph.converters.importing.context import Question
 from jaxgraph.converters.importing.frontier import (
+    SIZES,
     Answers,
     Data,
     Frontier,
@@ -70,36 +74,57 @@ class Run:
     stages: Stages
     caller: Caller
     reads_checks: bool = True  # which waits for each stage that has some
+    buckets: Buckets | None = None  # without them, each later stage is compiled for its sizes
 
     @exhaustion_as_error
-    def through(self, stage: Stage, frontier: Frontier, values: dict[str, Data]) -> list[Data]:
-        """The frontier's outputs. `stage` is its first."""
-        cause = ""
+    def through(self, served: Served, frontier: Frontier, values: dict[str, Data]) -> list[Data]:
+        """The frontier's outputs. `served` is its first stage."""
+        cause, answers = "", dict[Question, np.ndarray]()
         while True:
-            answers = self._run_in_xla(stage, values)
-            for node in stage.imported.host_nodes:
+            imported, padding = served.stage.imported, served.padding
+            new = self._run_in_xla(served, values)
+            for node in imported.host_nodes:
                 self._run_on_host(node, values)
                 cause = node.source.id
-            if (rest := stage.imported.rest) is None:
+            if (rest := imported.rest) is None:
                 return [values[name] for name in frontier.outputs]
             values = {name: values[name] for name in rest.inputs}
-            cause = next((id for id, _ in answers), cause)
-            stage = self.stages.get(rest, types_of(values), answers, cause)
+            cause = next((id for id, _ in new), cause)
+            answers = {**{question: answers[question] for question in rest.asked}, **new}
+            if padding:
+                answers |= {(name, SIZES): x for name, x in padding.sizes.items() if name in values}
+            served = self._serve(rest, values, answers, cause, padding.opens if padding else None)
 
-    def _run_in_xla(self, stage: Stage, values: dict[str, Data]) -> Answers:
+    def _serve(
+        self,
+        frontier: Frontier,
+        values: dict[str, Data],
+        answers: Answers,
+        cause: str,
+        opens: Opens | None = None,
+    ) -> Served:
+        types = types_of(values)
+        served = self.buckets and self.buckets.serve(frontier, types, answers, cause, opens)
+        return served or Served(self.stages.get(frontier, types, answers, cause))
+
+    def _run_in_xla(self, served: Served, values: dict[str, Data]) -> Answers:
         """Adds the stage's results to `values`, and returns the deciding values."""
+        stage, padding = served
         imported = stage.imported
         arrays = [select(values.__getitem__, slot) for slot in imported.inputs]
         if stage.is_empty:
             outputs = tuple(arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs)
         else:
             keys = self.stages.keys.next_keys() if stage.executable.is_random else None
-            outputs = self.caller.in_xla(stage, arrays, keys)
+            outputs = self.caller.in_xla(stage, padding.pad(arrays) if padding else arrays, keys)
         checks = imported.checks if self.reads_checks else {}
-        if checks or not stage.is_last:
+        if checks or padding or not stage.is_last:
             wait_for(outputs)
         for index, reported in checks.items():
             raise_if_failed(reported, np.asarray(readable(outputs[index])))
+        if padding:
+            outputs = outputs if stage.is_empty else padding.crop(outputs)
+            values.update(padding.sizes)
         values.update(imported.strings)
         for name, result in imported.results.items():
             values[name] = gather(result, outputs)
@@ -117,8 +142,8 @@ class Run:
         def run_body(*arguments: Data) -> list[Data]:
             given = {**values, **dict(zip(source.subgraphs[0].inputs, arguments, strict=False))}
             inputs = {name: given[name] for name in node.body.inputs}
-            stage = self.stages.get(node.body, types_of(inputs), {}, source.id)
-            wait_for(results := self.through(stage, node.body, inputs))
+            served = self._serve(node.body, inputs, {}, source.id)
+            wait_for(results := self.through(served, node.body, inputs))
             return results
 
         if source.subgraphs:

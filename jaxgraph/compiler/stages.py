@@ -10,11 +10,12 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
-from jaxgraph.compiler.build import build, executable_of
+from jaxgraph.compiler.build import Phase, build, executable_of
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.report import StageReport, log
 from jaxgraph.converters.dialect import Dialect
 from jaxgraph.converters.importing.frontier import (
+    SIZES,
     Answers,
     DataType,
     Frontier,
@@ -29,7 +30,7 @@ from jaxgraph.util import progress
 from jaxgraph.util.cache import Cache
 
 _STAGES_KEPT = 256
-_VARIANTS_BEFORE_WARNING = 8
+VARIANTS_BEFORE_WARNING = 8
 
 
 @dataclass(eq=False)
@@ -39,13 +40,17 @@ class Stage:
     seconds: dict[str, float]  # by phase of its compilation
 
     def __post_init__(self) -> None:
-        self.is_last = self.imported.is_last
+        self.is_last, self.is_padded = self.imported.is_last, "pad" in self.seconds
         # A stage that only hands its inputs to the host needs no XLA program.
         only_forwards = all(value.producer is None for value in self.imported.graph.outputs)
         self.is_empty = only_forwards and not self.is_last
 
     def report(self) -> StageReport:
         return StageReport.of(self.imported, self.executable, self.seconds)
+
+
+def signature(frontier: Frontier, types: Mapping[str, DataType], answers: Answers) -> Hashable:
+    return frontier.key, tuple(types[name] for name in frontier.inputs), answers_key(answers)
 
 
 class Stages:
@@ -73,26 +78,43 @@ class Stages:
     def get(
         self, frontier: Frontier, types: Mapping[str, DataType], answers: Answers, cause: str = ""
     ) -> Stage:
-        def make() -> Stage:
-            with exhaustion_as_error, progress.compiling() as begin:
-                return self._compile(frontier, types, answers, cause, begin)
+        def imported(phase: Phase) -> ImportedStage:
+            return build(
+                frontier,
+                types,
+                self.dialect,
+                self.options,
+                "run",
+                answers=answers,
+                after_import=self.admit,
+                stop_after=self.rewrites_left(),
+                phase=phase,
+            )
 
-        key = frontier.key, tuple(types[name] for name in frontier.inputs), answers_key(answers)
-        stage = self._cache.get(key, make)
-        self.latest[frontier.position, *frontier.answers, *answers] = stage
+        def make() -> Stage:
+            stage = self.compile(imported, cause)
+            if not (stage.is_empty or self._is_lazy):
+                self._count_variant(frontier, cause)
+            return stage
+
+        stage = self._cache.get(signature(frontier, types, answers), make)
+        self.note(frontier, answers, stage)
         return stage
+
+    def note(self, frontier: Frontier, answers: Answers, stage: Stage) -> None:
+        self.latest[frontier.position, *(q for q in answers if q[1] != SIZES)] = stage
 
     def rewrites_left(self) -> int | None:
         """How many more rule applications may be made. A bisection limits them."""
         return None
 
+    def compile(self, make: Callable[[Phase], ImportedStage], cause: str) -> Stage:
+        """`cause` is the node that the stage waited for, if any."""
+        with exhaustion_as_error, progress.compiling() as begin:
+            return self._compile(make, cause, begin)
+
     def _compile(
-        self,
-        frontier: Frontier,
-        types: Mapping[str, DataType],
-        answers: Answers,
-        cause: str,
-        begin: Callable[[str], None],
+        self, make: Callable[[Phase], ImportedStage], cause: str, begin: Callable[[str], None]
     ) -> Stage:
         options, seconds = self.options, dict[str, float]()
 
@@ -103,17 +125,7 @@ class Stages:
             yield
             seconds[phase] = time.perf_counter() - start
 
-        imported = build(
-            frontier,
-            types,
-            self.dialect,
-            options,
-            "run",
-            answers=answers,
-            after_import=self._admit,
-            stop_after=self.rewrites_left(),
-            phase=timed,
-        )
+        imported = make(timed)
         executable = executable_of(imported, options, self.store, is_first=not cause)
         stage = Stage(imported, executable, seconds)
         if not (stage.is_empty or self._is_lazy):
@@ -121,14 +133,13 @@ class Stages:
                 executable.lower()
             with timed("compile"):
                 executable.compile(options.dump)
-            self._count_variant(frontier, cause)
             for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():
                 log.info("%s: %s", executable.name, line)
         for node in imported.host_nodes:
             log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
 
-    def _admit(self, stage: ImportedStage) -> None:
+    def admit(self, stage: ImportedStage) -> None:
         nodes = (node for node in stage.host_nodes if not node.source.subgraphs)
         new = [node for node in nodes if node.source.id not in self._warned]
         listed = "; ".join(f"{node.source}: {node.reason}" for node in new)
@@ -140,12 +151,12 @@ class Stages:
 
     def _count_variant(self, frontier: Frontier, cause: str) -> None:
         self._variants[frontier.position] += 1
-        is_often = self._variants[frontier.position] >= _VARIANTS_BEFORE_WARNING
+        is_often = self._variants[frontier.position] >= VARIANTS_BEFORE_WARNING
         if is_often and cause and cause not in self._warned:
             self._warned.add(cause)
             _warn(
                 f"the shapes after node {cause!r} depend on data and keep changing: "
-                f"that part of the model has been compiled {_VARIANTS_BEFORE_WARNING} times"
+                f"that part of the model has been compiled {VARIANTS_BEFORE_WARNING} times"
             )
 
 

@@ -12,8 +12,12 @@ import jax
 import numpy as np
 
 from jaxgraph.compiler import examples
+from jaxgraph.compiler.buckets import Buckets, OpenDimension
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
+from jaxgraph.compiler.inputs import dimension_name
+from jaxgraph.compiler.ladders import Ladder
+from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.report import StageReport, log
 from jaxgraph.compiler.run import Stopwatch
 from jaxgraph.converters.dialect import NO_LOWERING
@@ -23,7 +27,10 @@ from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.ir.constants import Initializer
 from jaxgraph.ir.ledger import Decline
 from jaxgraph.ir.printer import printable
+from jaxgraph.ir.types import TensorType
 from jaxgraph.util.display import Tabular
+
+_TRIAL_SIZE = 8  # for a dimension that was taken to be 1, which is never open
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Diagnosis(Tabular):
     stages: tuple[StageReport, ...]
     assumed: tuple[str, ...]  # the dimensions that were taken to be 1
     error: str | None
+    dimensions: tuple[OpenDimension, ...] = ()  # those that the model leaves open
 
     @property
     def xla_fraction(self) -> float:
@@ -70,6 +78,8 @@ class Diagnosis(Tabular):
         lines = [f"{self.summary}.", f"The model has {self.weight_bytes:,} bytes of weights."]
         if self.assumed:
             lines.append(f"Taken to be 1: {', '.join(map(printable, self.assumed))}.")
+        if self.dimensions:
+            lines += ["", "Open dimensions:", *(f"  {each}" for each in self.dimensions)]
         if self.outside:
             lines += ["", "Outside XLA:", *(f"  {node}" for node in self.outside)]
         for index, stage in enumerate(self.stages):
@@ -97,7 +107,7 @@ class _Meter(Stopwatch):
 def diagnose(
     compiler: Compiler,
     inputs: Mapping[str, Any] | None,
-    dims: Mapping[str, int],
+    dims: Mapping[str, int | range],
     options: dict[str, Any],
 ) -> Diagnosis:
     graph, dialect = compiler.source.graph, compiler.dialect
@@ -110,17 +120,19 @@ def diagnose(
             outside[id] = OutsideNode(id, node.op_type, "host", NO_LOWERING)
 
     # What the user got wrong is raised. What the model does is reported.
-    compiler.interface.named_sizes({} if inputs is None else inputs, dims)
     can_run = (checked := compiler.options(options)).target.can_run
+    sizes = compiler.example_sizes({} if inputs is None else inputs, dims, checked)
+    dimensions: list[OpenDimension] = []
     compilation, meter, assumed, error = None, _Meter(), list[str](), None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PerformanceWarning)
         try:
-            feed, assumed = examples.complete(compiler.interface, inputs or {}, dims)
-            compilation = compiler.compile(compiler.signature(feed), checked)
+            feed, assumed = examples.complete(compiler.interface, inputs or {}, sizes)
+            compilation = compiler.program(feed, dims, checked)
             if can_run:
                 compilation.run(feed)  # compiles the later stages, and puts the weights in place
                 compilation.execute(feed, meter)
+            dimensions = _open_dimensions(compiler, compilation, checked, assumed)
         except Error as failure:
             error = str(failure)
 
@@ -138,10 +150,36 @@ def diagnose(
         _stage_reports(compilation, meter) if compilation else (),
         tuple(assumed),
         error,
+        tuple(dimensions),
     )
     for line in (diagnosis.summary, *diagnosis.outside):
         log.info("%s", line)
     return diagnosis
+
+
+def _open_dimensions(
+    compiler: Compiler, compilation: Compilation, options: Options, assumed: list[str]
+) -> list[OpenDimension]:
+    """For an exact program, what buckets would make of its sizes, and what `run` has made."""
+    if compilation.buckets:
+        return compilation.buckets.dimensions()
+    declared, types, ladders = compiler.interface.declared, dict(compilation.types), {}
+    for name, type in compilation.types.items():
+        if isinstance(type, TensorType):
+            shape, given = list(type.shape), declared[name].shape or (None,) * type.rank
+            for axis, dim in enumerate(given):
+                if not isinstance(dim, int):
+                    ladders[dimension := dimension_name(name, axis, dim)] = Ladder()
+                    shape[axis] = _TRIAL_SIZE if dimension in assumed else shape[axis]
+            types[name] = TensorType(type.dtype, shape)
+    trial = Buckets(compiler.stages(options, is_lazy=True), compiler.interface, ladders)
+    trial.serve(compilation.start, types, {})
+    found = {each.name: each for each in trial.dimensions()}
+    for each in compiler.open_dimensions(options):
+        own = each if each.name in assumed else found.get(each.name, each)
+        buckets = () if own.reason else tuple(sorted({*own.buckets, *each.buckets}))
+        found[each.name] = dataclasses.replace(own, buckets=buckets)
+    return list(found.values())
 
 
 def _stage_reports(compilation: Compilation, meter: _Meter) -> tuple[StageReport, ...]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxgraph.ir import printer
 from jaxgraph.ir.constants import Constant, Literal
+from jaxgraph.ir.dims import Dimensions
 from jaxgraph.ir.ledger import Ledger
 from jaxgraph.ir.symbols import Symbols
 from jaxgraph.ir.types import Permutation, TensorType
@@ -121,6 +122,7 @@ class Graph(Displayed):
         self._nodes: dict[Node, None] = {}
         # The outputs are this node's operands, which makes them uses like any other.
         self._return = Node(self, "return", (), {}, ())
+        self._dimensions: Dimensions | None = None  # if shapes and attributes may hold a `Dim`
         self._source_map: Callable[[], Any] | None = None  # set by the program that compiled it
 
     def add_input(self, type: TensorType, name: str | None = None) -> Value:

@@ -1,4 +1,4 @@
-"""Tensor types. Every shape in the IR is concrete."""
+"""Tensor types. A shape has a `Dim` only between the import and the padding pass."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from jaxgraph.ir.dims import Dim, simplified
 
 Permutation = tuple[int, ...]
 
@@ -43,7 +45,9 @@ class TensorType:
 
     def __init__(self, dtype: DTypeLike, shape: Iterable[int]) -> None:
         object.__setattr__(self, "dtype", np.dtype(dtype))
-        object.__setattr__(self, "shape", tuple(map(int, shape)))
+        object.__setattr__(
+            self, "shape", tuple([simplified(n) if type(n) is Dim else int(n) for n in shape])
+        )
 
     @classmethod
     def of(cls, array: Any) -> TensorType:

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgraph.ir.dims import same
 from jaxgraph.ops.activation import softmax
+from jaxgraph.ops.axes import Axes, Shape, aligned, zero
 from jaxgraph.ops.elementwise import div, require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
-@op(product=True, factors=slice(3))
+def _attention_axes(q: Shape, k: Shape, v: Shape, *masks: Shape, **_: Any) -> Axes:
+    heads = "h" if same(q[1], k[1]) else None  # grouped heads have two sizes
+    rows, keys = ["b", heads, "q"], ["b", heads, "k"]
+    biases = ([*rows, "k"][4 - len(mask) :] for mask in masks)
+    labels = [[*rows, "d"], [*keys, "d"], [*keys, "e"], *biases]
+    return Axes(labels, [[*rows, "e"]], {"k": None, "d": zero})
+
+
+@op(axes=_attention_axes, product=True, factors=slice(3))
 def attention(
     q: Array,
     k: Array,
@@ -57,7 +69,7 @@ def attention(
     return y if masked is None else jnp.where(masked, 0, y)
 
 
-@portable_op()
+@portable_op(axes=lambda *shapes, interleaved: aligned(*(each[:-1] for each in shapes)))
 def rotary(xp: Namespace, x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     """Rotates one pair of x's last axis for each angle, and leaves any further elements alone.
 

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxgraph.errors import did_you_mean
+from jaxgraph.ir import dims
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import is_integer
 from jaxgraph.ir.verify import InvalidGraphError
+from jaxgraph.ops.open_shapes import open_result_types
 from jaxgraph.ops.registry import OPS, result_types
 
 Operand = Value | np.ndarray | np.generic | float
@@ -49,12 +52,26 @@ class Builder(NodeBuilder, OpMethods):
         inputs = self._values(operands)
         attrs = {name: _hashable(value) for name, value in attrs.items()}
         try:
-            types = result_types(op, attrs, [value.type for value in inputs])
+            infer = result_types if self.graph._dimensions is None else open_result_types
+            types = infer(op, attrs, [value.type for value in inputs])
         except (TypeError, ValueError, IndexError, ZeroDivisionError, NotImplementedError) as error:
             given = ", ".join(str(value.type) for value in inputs)
             raise InvalidGraphError(f"{op}({given}): {error}") from error
         outputs = self.node(op, inputs, attrs, types, like=like).outputs
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def literal(self, content: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+        """Content with an open size is no constant, but is read when the graph runs."""
+        if (
+            self.graph._dimensions is not None
+            and getattr(content, "dtype", np.object_) == np.object_
+        ):
+            items = np.array(content, object)
+            if any(map(dims.is_open, items.flat)):
+                return self.sizes(
+                    values=list(items.flat), shape=items.shape, dtype=np.dtype(dtype or np.int64)
+                )
+        return super().literal(content, dtype)
 
     def _values(self, operands: tuple[Operand | None, ...]) -> list[Value]:
         given: list[Any] = list(operands)
@@ -93,4 +110,4 @@ def _hashable(value: Any) -> Any:
         return _hashable(value.tolist())
     if isinstance(value, type):
         return np.dtype(value)
-    return value
+    return dims.simplified(value)

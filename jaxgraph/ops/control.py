@@ -80,6 +80,22 @@ def scan(
     return (*state, *stacked)
 
 
+@op()
+def partial_scan(
+    steps: Array, *operands: Array, length: int, carried: int, captures: int, bodies: Bodies
+) -> tuple[Array, ...]:
+    """A `scan` that runs only its first `steps` iterations. The other rows are zeros."""
+
+    def body(i: Array, *inputs: Array, iteration: Array) -> tuple[Array, ...]:
+        def run() -> tuple[Array, ...]:
+            return bodies[0](i, *inputs, iteration=iteration)
+
+        rows = [jnp.zeros(row.shape, row.dtype) for row in jax.eval_shape(run)[carried:]]
+        return lax.cond(i < steps, run, lambda: (*inputs[:carried], *rows))
+
+    return scan(*operands, length=length, carried=carried, captures=captures, bodies=[body])
+
+
 def _split(values: tuple[Array, ...], count: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     return values[:count], values[count:]
 

@@ -119,7 +119,13 @@ def streamed_conv(
     return y if bias is None else y + bias
 
 
-@op(axes=windows(None))
+def _patches_axes(*shapes: Shape, **attrs: Any) -> Axes:
+    axes = windows(None)(*shapes, **attrs)
+    *positions, channels = axes.results[0]
+    return axes._replace(results=[[*positions, *[None] * len(attrs["window"]), channels]])
+
+
+@op(axes=_patches_axes)
 def image_patches(
     x: Array, fill: Array, *, window: Ints, strides: Ints, pads: Pads, dilations: Ints
 ) -> Array:

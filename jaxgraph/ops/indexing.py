@@ -8,12 +8,14 @@ value) rather than a plausible neighbour, and writes nothing. The importer adds 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.ir.types import is_integer
+from jaxgraph.ops.axes import Axes, Shape
 from jaxgraph.ops.elementwise import div, require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, onnx_semantics, op, portable_op
 
@@ -36,12 +38,26 @@ def saturated(indices: Array, extent: int) -> Array:
     return jnp.clip(indices, -extent - 1 if indices.dtype.kind == "i" else 0, extent)
 
 
-@portable_op()
+def _gather_axes(x: Shape, indices: Shape, *, axis: int) -> Axes:
+    own = [("index", i) for i in range(len(indices))]
+    return Axes(
+        [range(len(x)), own], [[*range(axis), *own, *range(axis + 1, len(x))]], {axis: None}
+    )
+
+
+@portable_op(axes=_gather_axes)
 def gather(xp: Namespace, x: Array, indices: Array, *, axis: int) -> Array:
     return xp.take(x, saturated(indices, x.shape[axis]), axis)
 
 
-@portable_op()
+def _gather_nd_axes(x: Shape, indices: Shape, *_: Shape, batch_dims: int = 0) -> Axes:
+    end = batch_dims + indices[-1]
+    own = [*range(batch_dims), *(("index", i) for i in range(batch_dims, len(indices) - 1))]
+    result = [*own, *range(end, len(x))]
+    return Axes([range(len(x)), own], [result], dict.fromkeys(range(batch_dims, end)))
+
+
+@portable_op(axes=_gather_nd_axes)
 def gather_nd(xp: Namespace, x: Array, indices: Array, *, batch_dims: int) -> Array:
     batch_shape, positions = indices.shape[:batch_dims], indices.shape[:-1]
     rows = x.reshape(math.prod(x.shape[:batch_dims]), *x.shape[batch_dims:])
@@ -52,13 +68,23 @@ def gather_nd(xp: Namespace, x: Array, indices: Array, *, batch_dims: int) -> Ar
     return _read(xp, source, key)
 
 
-@portable_op()
+def _gather_elements_axes(x: Shape, indices: Shape, *, axis: int) -> Axes:
+    own = ["index" if i == axis else i for i in range(len(x))]
+    return Axes([range(len(x)), own], [own], {axis: None})
+
+
+@portable_op(axes=_gather_elements_axes)
 def gather_elements(xp: Namespace, x: Array, indices: Array, *, axis: int) -> Array:
     """On the other axes, `indices` broadcasts against `x`."""
     return xp.take_along_axis(x, saturated(indices, x.shape[axis]), axis)
 
 
-@portable_op()
+def _scatter_elements_axes(x: Shape, *_: Shape, **attrs: Any) -> Axes:
+    data, own = range(len(x)), [("index", i) for i in range(len(x))]
+    return Axes([data, own, own], [data], dict.fromkeys([*data, *own]))
+
+
+@portable_op(axes=_scatter_elements_axes)
 def scatter_elements(
     xp: Namespace, x: Array, indices: Array, updates: Array, *, axis: int, reduction: str
 ) -> Array:
@@ -67,7 +93,12 @@ def scatter_elements(
     return _scatter(xp, x, tuple(key), updates, reduction)
 
 
-@portable_op()
+def _scatter_nd_axes(x: Shape, indices: Shape, *_: Shape, **attrs: Any) -> Axes:
+    (data, own), (updates,), coupled, _sizes = _gather_nd_axes(x, indices)
+    return Axes([data, own, updates], [data], {**coupled, **dict.fromkeys(own)})
+
+
+@portable_op(axes=_scatter_nd_axes)
 def scatter_nd(xp: Namespace, x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
     key = tuple(indices[..., i] for i in range(indices.shape[-1]))
     return _scatter(xp, x, key, updates, reduction)

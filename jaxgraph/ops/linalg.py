@@ -53,7 +53,7 @@ def integer_matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=np.int32)
 
 
-@op(product=True, factors=slice(2))
+@op(axes=lambda *_, **attrs: Axes(["m", "", "m"], ["m"]), product=True, factors=slice(2))
 def grouped_matmul(
     x: Array, weights: Array, groups: Array, *, float32_result: bool = False
 ) -> Array:
@@ -67,7 +67,24 @@ def grouped_matmul(
     return jnp.take_along_axis(dot(x, weights, equation="mk,gkn->mgn"), groups[..., None], 1)
 
 
-@op(product=True, factors=slice(None))
+def _einsum_axes(*shapes: Shape, equation: str, **_: Any) -> Axes:
+    left, arrow, right = equation.partition("->")
+    terms = left.split(",")
+    if not arrow:
+        right = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
+
+    def labels(term: str, rank: int) -> list[Any]:
+        head, _, tail = term.partition("...")
+        return [*head, *range(len(head + tail) - rank, 0), *tail]
+
+    operands = [labels(term, len(shape)) for term, shape in zip(terms, shapes, strict=True)]
+    used = {label for each in operands for label in each}
+    unnamed = sum(isinstance(label, int) for label in used) if "..." in right else 0
+    result = labels(right, len(right.replace("...", "")) + unnamed)
+    return Axes(operands, [result], dict.fromkeys(used - set(result), zero))
+
+
+@op(axes=_einsum_axes, product=True, factors=slice(None))
 def einsum(*operands: Array, equation: str, float32_result: bool = False) -> Array:
     require_one_type(*operands)
     dtype = operands[0].dtype
@@ -76,6 +93,6 @@ def einsum(*operands: Array, equation: str, float32_result: bool = False) -> Arr
     return y if float32_result else y.astype(dtype)
 
 
-@op()
+@op(axes=lambda x: Axes([range(len(x) - 2)], [range(len(x) - 2)]))
 def det(x: Array) -> Array:
     return jnp.linalg.det(widen(x)).astype(x.dtype)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.ir.types import is_float
+from jaxgraph.ops.axes import Axes, Shape, zero
 from jaxgraph.ops.cast import cast, saturating_cast
 from jaxgraph.ops.elementwise import div, require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, portable_op
@@ -34,7 +35,11 @@ def requantize(xp: Namespace, total: Array, multiplier: Array, zero_point: Array
     return _to_grid(xp, total.astype(multiplier.dtype) * multiplier, zero_point, saturate=True)
 
 
-@portable_op()
+def _whole(x: Shape) -> Axes:
+    return Axes([range(len(x))], [], dict.fromkeys(range(len(x)), zero))
+
+
+@portable_op(axes=_whole)
 def uint8_parameters(xp: Namespace, x: Array) -> tuple[Array, Array]:
     """The scale and zero point with which uint8 spans the values of `x`, and zero."""
     low, high = xp.min(x, initial=0), xp.max(x, initial=0)

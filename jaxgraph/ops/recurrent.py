@@ -8,13 +8,14 @@ every step, zero past each sequence's length, and then the final state.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxgraph.ops import loops
+from jaxgraph.ops.axes import Axes, AxesRule, Shape, along, zero
 from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.registry import Array, op
 
@@ -67,7 +68,18 @@ def _scan(
     return tuple(each.astype(inputs.dtype) for each in (outputs, *final))
 
 
-@op()
+def _axes(*states: str) -> AxesRule:
+    """`states` has the labels of the operands between the recurrence and the lengths."""
+
+    def rule(*_: Shape, quantized: bool = False, **attrs: Any) -> Axes:
+        batch = None if quantized else "b"  # a quantized state has one scale for the whole batch
+        operands = [["t", batch], "", *states, "b"]
+        return Axes(operands, ["tb", *[each for each in states if each]], {"t": None})
+
+    return rule
+
+
+@op(axes=_axes("b"))
 def rnn(
     inputs: Array,
     recurrence: Array,
@@ -82,7 +94,7 @@ def rnn(
     return _scan(lambda x, h: (f(x + h @ weights),), inputs, (hidden,), lengths, reverse)
 
 
-@op()
+@op(axes=_axes("b", ""))
 def gru(
     inputs: Array,
     recurrence: Array,
@@ -114,7 +126,7 @@ def gru(
     return _scan(cell, inputs, (hidden,), lengths, reverse)
 
 
-@op()
+@op(axes=_axes("b", "b"))
 def lstm(
     inputs: Array,
     recurrence: Array,
@@ -149,7 +161,7 @@ def lstm(
     return _scan(cell, inputs, (hidden, memory), lengths, reverse)
 
 
-@op()
+@op(axes=lambda x: along(zero)(x, axes=tuple(range(len(x)))))
 def round_to_256_levels(x: Array) -> Array:
     """What is left of `x` after dynamic quantization to uint8."""
     low, high = x.min(initial=0), x.max(initial=0)

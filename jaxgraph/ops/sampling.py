@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgraph.ops.axes import Axes, Shape
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.reduction import as_real
 from jaxgraph.ops.registry import Array, op
@@ -32,7 +34,12 @@ def affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> 
     return grid.astype(theta.dtype)
 
 
-@op()
+def _grid_sample_axes(x: Shape, grid: Shape, **_: Any) -> Axes:
+    points = range(len(grid) - 2)
+    return Axes(["bc", ["b", *points]], [["b", "c", *points]])
+
+
+@op(axes=_grid_sample_axes)
 def grid_sample(x: Array, grid: Array, *, mode: str, padding: str, align_corners: bool) -> Array:
     """`x` is (N, C, *spatial), `grid` (N, *size, rank), and the result (N, C, *size)."""
     spatial, size = x.shape[2:], grid.shape[1:-1]

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxgraph.ir.types import is_float
 from jaxgraph.ops import loops
-from jaxgraph.ops.axes import highest, lowest, reduces
+from jaxgraph.ops.axes import Axes, Shape, highest, lowest, reduces, resizes, zero
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
@@ -28,7 +28,16 @@ def arg_min(xp: Namespace, x: Array, *, axis: int) -> Array:
     return np.argmin(x, axis) if xp is np else lax.argmin(x, axis, np.int32).astype(np.int64)
 
 
-@op()
+def _last_ascending(dtype: np.dtype) -> np.ndarray:
+    return np.array(np.nan, dtype) if is_float(dtype) else highest(dtype)
+
+
+def _top_k_axes(x: Shape, *, k: int, axis: int, largest: bool) -> Axes:
+    axes = resizes(x, {axis: k}, lowest if largest else _last_ascending)
+    return axes._replace(results=[*axes.results] * 2)
+
+
+@op(axes=_top_k_axes)
 def top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
     """The values in order, and their positions. Of equal values the earlier comes first.
 
@@ -46,7 +55,12 @@ def top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(positions, -1, axis).astype(np.int64)
 
 
-@portable_op()
+def _nonzero_axes(mask: Shape, *, count: int) -> Axes:
+    labels = range(len(mask))
+    return Axes([labels], [[None, "count"]], dict.fromkeys(labels, zero), {"count": count})
+
+
+@portable_op(axes=_nonzero_axes)
 def nonzero(xp: Namespace, mask: Array, *, count: int) -> Array:
     """The coordinates of the true elements, as (rank, count)."""
     if not count or not mask.ndim:

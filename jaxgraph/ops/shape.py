@@ -7,6 +7,7 @@ import itertools
 import numpy as np
 from jax import lax
 
+from jaxgraph.ir.dims import same
 from jaxgraph.ops.axes import Axes, Shape, aligned, along, makes, resizes
 from jaxgraph.ops.elementwise import require_one_type
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
@@ -53,9 +54,8 @@ def split(xp: Namespace, x: Array, *, axis: int, sizes: tuple[int, ...]) -> list
 
 
 def _slice_axes(x: Shape, *, ranges: tuple[Shape, ...]) -> Axes:
-    return resizes(
-        x, {i: -((start - stop) // step) for i, (start, stop, step) in enumerate(ranges)}
-    )
+    cut = ((i, each) for i, each in enumerate(ranges) if not same(each, (0, x[i], 1)))
+    return resizes(x, {i: -((start - stop) // step) for i, (start, stop, step) in cut})
 
 
 @portable_op(axes=_slice_axes, selects=True, any_layout=True)
@@ -76,7 +76,11 @@ def iota(xp: Namespace, *, size: int, dtype: np.dtype) -> Array:
     return xp.arange(size, dtype=dtype)
 
 
-@portable_op(axes=lambda x, repeats: resizes(x, {i: x[i] * n for i, n in enumerate(repeats)}))
+@portable_op(
+    axes=lambda x, repeats: resizes(
+        x, {i: x[i] * n for i, n in enumerate(repeats) if not same(n, 1)}
+    )
+)
 def tile(xp: Namespace, x: Array, *, repeats: tuple[int, ...]) -> Array:
     return xp.tile(x, repeats)
 
@@ -94,7 +98,9 @@ def stored(x: Array) -> Array:
 
 
 def _pad_axes(x: Shape, *_: Shape, pads: tuple[Shape, ...], mode: str) -> Axes:
-    return resizes(x, {i: x[i] + sum(amounts) for i, amounts in enumerate(pads)})
+    return resizes(
+        x, {i: x[i] + sum(amounts) for i, amounts in enumerate(pads) if not same(amounts, (0, 0))}
+    )
 
 
 @portable_op(axes=_pad_axes, any_layout=True)

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgraph.ops.axes import Axes, Shape
 from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 _LONGEST_DIRECT = 32
 
 
-@op(product=True)
+def _dft_axes(x: Shape, *, axis: int, **_: Any) -> Axes:
+    labels = [None if i == axis else i for i in range(len(x) - 1)]
+    return Axes([labels], [labels])
+
+
+@op(axes=_dft_axes, product=True)
 def dft(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> Array:
     """Of `length` samples. `onesided` is from or to a real signal, with half of the spectrum."""
     wide = widen(x)

@@ -36,6 +36,13 @@ class Cache(Generic[_T]):
                     self._settle(key, entry)
             return entry.value
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def values(self) -> list[_T]:
+        with self._lock:
+            return [entry.value for entry in self._entries.values() if entry.value is not None]
+
     def _settle(self, key: Hashable, entry: _Entry[_T]) -> None:
         # Only now, so that a failure evicts nothing, and old entries can share with the new one.
         with self._lock:

@@ -7,6 +7,7 @@ from typing import Any
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.folding import recipes_for
+from jaxgraph.ops.open_shapes import has_dims
 from jaxgraph.ops.registry import OPS
 from jaxgraph.rewrites.engine.helpers import settled
 from jaxgraph.rewrites.engine.pattern import AnyNode, Op, Scalar
@@ -70,6 +71,8 @@ def _folded(b: Builder, root: Node) -> Outcome:
             return None
         operands.append(constant)
     if root.is_constant or OPS[root.op].fold is None or OPS[root.op].random:
+        return None
+    if root.graph._dimensions and has_dims(root):
         return None
     size = sum(value.type.size for value in root.outputs)
     if size > max(FOLDING_CAP, sum(operand.type.size for operand in operands)):

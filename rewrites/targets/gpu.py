@@ -92,7 +92,7 @@ def _mask(
     return emit("broadcast", distances, shape=(*bias.shape[:2], queries, keys)), lost, masked
 
 
-_DEEPEST_MASK = 6  # ops between the repetition and the attention
+_DEEPEST_MASK = 7  # ops between the repetition and the attention
 
 
 def _with_bias(bias: Op | str) -> list[Op]:

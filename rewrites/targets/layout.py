@@ -138,7 +138,11 @@ def _turned(b: Builder, value: Value, rank: int, user: Node) -> Value:
     if value.type.size == 1:
         return value
     if value.constant is None:
-        return b.reshape(value, shape=compose(shape, perm), like=user)
+        # A padding mask has no name, and must not gather those of all its users.
+        is_nameless = value.producer is not None and not value.producer.symbols
+        return b.reshape(
+            value, shape=compose(shape, perm), like=value.producer if is_nameless else user
+        )
     # Folded here: left as a node, a transpose that is its own inverse would sink for ever.
     padded = recipe("reshape", value.constant, shape=shape)
     return b.constant(settled(recipe("transpose", padded, perm=perm)))

@@ -9,6 +9,8 @@ import pytest
 
 import jaxgraph
 import jaxgraph.backend
+from docs.generate import PINS
+from tests.buckets.support import poisoned, with_open_dimensions
 
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())
 ON_HOST, FAILING, EITHER_WAY = (
@@ -48,6 +50,29 @@ def test_backend(name, tmp_path_factory, monkeypatch):
             CASES[name](None)
     else:
         CASES[name](None, strict=True)
+
+
+@pytest.mark.opened
+@pytest.mark.filterwarnings("ignore::jaxgraph.PerformanceWarning")
+@pytest.mark.parametrize("name", sorted(set(NODE_TESTS) - set(FAILING)))
+def test_with_open_dimensions(name, monkeypatch):
+    """And the manual lists the op, if it pins an axis of its first input."""
+    prepare, runs = jaxgraph.backend.prepare, []
+
+    def prepare_open(model, device, **options):
+        opened, buckets = with_open_dimensions(model)
+        runs.append((model, prepare(opened, device, buckets=buckets, **options)))
+        return runs[-1][1]
+
+    monkeypatch.setattr(jaxgraph.backend, "prepare", prepare_open)
+    with poisoned():
+        CASES[name](None, strict=name not in ON_HOST)
+    ((model, prepared),) = runs
+    (compilation,) = prepared._compiler._open.values()
+    pins = [x for x in compilation.buckets.dimensions() if x.reason and x.name.startswith("0.")]
+    node, *others = model.graph.node
+    if pins and not others and node.input[0] == model.graph.input[0].name:
+        assert node.op_type in PINS or all("the size" in x.reason for x in pins), pins
 
 
 def test_the_exceptions_exist_and_are_few():

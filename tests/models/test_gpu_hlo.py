@@ -53,6 +53,17 @@ def test_bert(load, weights, precision):
     assert len(program.kernels()) < NODE_FOR_NODE["bert"]
 
 
+@pytest.mark.parametrize("precision", FUSED[1:])
+@pytest.mark.parametrize("batch", [1, range(1, 9)], ids=["one", "open"])
+def test_bert_in_buckets(load, batch, precision):
+    dims = {"batch": batch, "sequence": range(1, 129)}
+    program = load("bert", "seeded").compile(dims=dims, target="h100", precision=precision)
+    assert len(library_calls(program.hlo(), "fmha")) == 12
+    assert len(program.kernels()) <= 125
+    assert faults(program) == []
+    assert "unknown" not in {node.fate for node in program.source_map().nodes()}
+
+
 @pytest.mark.models
 @pytest.mark.parametrize("precision", [None, *FUSED])
 def test_distilgpt2(load, precision):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgraph.compiler.buckets import Served
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.run import Caller, Run
 from jaxgraph.compiler.stages import Stages
@@ -42,7 +43,7 @@ class _TrialStages(Stages):
     def rewrites_left(self) -> int | None:
         return None if self._stop_after is None else self._stop_after - len(self.applications)
 
-    def _admit(self, stage: ImportedStage) -> None:
+    def admit(self, stage: ImportedStage) -> None:
         self.graphs.append(stage.graph)  # the real program has warned of its host nodes
 
 
@@ -101,7 +102,7 @@ class Bench:
         types = types_of(self.inputs)
         start = Frontier.of(self.def_use.graph, overridden=types)
         results = Run(stages, caller).through(
-            stages.get(start, types, {}), start, dict(self.inputs)
+            Served(stages.get(start, types, {})), start, dict(self.inputs)
         )
         return dict(zip(start.outputs, map(on_host, results), strict=True))
 

@@ -19,6 +19,7 @@ _CAUSES = {
     "import": "the import: it is wrong before any rule has run",
     "precision": "precision: a type has too few digits or too little range",
     "xla": "XLA: each node is right by itself, but not once they are compiled together",
+    "padding": "the padding to a bucket: with buckets=False the outputs agree",
     "subnormals": "XLA's CPU code, which flushes subnormal numbers to zero",
     "conditioning": "the model: the node is ill-conditioned here, and magnifies rounding errors",
     "threshold": "the model: a value lies so near a threshold that rounding takes it across",

@@ -25,6 +25,7 @@ from jaxgraph.debug.tolerance import Comparison, Tolerance, compare
 from jaxgraph.debug.verify import blame, causes, saved
 from jaxgraph.debug.verify.audit import Check, audit, quantizes, random_outputs
 from jaxgraph.debug.verify.findings import Rewrite, Verification
+from jaxgraph.debug.verify.padded import PaddedRun
 from jaxgraph.debug.verify.references import (
     OnnxRuntime,
     Reference,
@@ -64,7 +65,7 @@ def verify(
     report = progress or functools.partial(log.info, "%s")
     bench = Bench(DefUse(graph), compiler.dialect, values, Kernels(compiler.weights), report)
     inquiry = _Inquiry(compiler, bench, reference if is_live else None, stored, bound, options)
-    return inquiry.judge(options)
+    return inquiry.judge_as_run(options)
 
 
 class _Inquiry:
@@ -112,6 +113,32 @@ class _Inquiry:
         if options.target.platform == "cpu" and isinstance(self._live[0], OnnxRuntime):
             return OnnxRuntime(self._compiler.source.functions, flushes=True)
         return None
+
+    def judge_as_run(self, given: dict[str, Any]) -> Verification:
+        """With the buckets that `Model.run` would use. All other searches take exact sizes."""
+        options = self._compiler.options(given)
+        run = PaddedRun(self._compiler, self._bench.inputs, options)
+        if (actual := run.outputs) is None:
+            return self.judge(given)
+        expected = saved.fitted(self._stored, actual) if self._stored else self._live[1]
+        floor = tolerance.of_options(options)
+        if _all_ok(outputs := self._compare(actual, expected, floor)):
+            return self._verdict(outputs)
+        self._bench.progress("The outputs differ. Trying exact sizes.")
+        if not (exact := self.judge(given)).ok:
+            return exact
+        if run.is_random:
+            note = "Padding changes the random draws, so only exact sizes were checked."
+            return dataclasses.replace(exact, notes=(*exact.notes, note))
+        # Padding changes the order of sums, so it may be as far off as an exact program's noise.
+        noise = max(_NOISE_RATIO * each.error for each in exact.outputs)
+        allowed = self._loosened(floor, Tolerance(min(noise, tolerance.AMPLIFIED.bound), "largest"))
+        if _all_ok(outputs := self._compare(actual, expected, allowed)):
+            return self._verdict(outputs)
+        node = run.first_leak(
+            lambda a, b: _all_ok(self._compare(a, b, allowed)), self._bench.progress
+        )
+        return self._verdict(outputs, "padding", node=node)
 
     def judge(self, given: dict[str, Any]) -> Verification:
         compilation = self._compile(given)

@@ -40,7 +40,9 @@ def document(compilation: Compilation, profile: Profile | None) -> dict[str, Any
         "title": printable(path.name) if path else "ONNX model",
         "summary": f"{counted(len(source_map._nodes), 'node')} in "
         f"{counted(len(source_map._kernels), f'{source_map.target} kernel')}",
-        "signature": ", ".join(f"{printable(k)}: {type}" for k, type in compilation.types.items()),
+        "signature": ", ".join(
+            f"{printable(k)}: {type}" for k, type in compilation.signature().items()
+        ),
         "jax": source_map.jax_version,
         "notes": list(_notes(compilation)),
         "profile": profile and {"runs": profile.runs, "wallSeconds": profile.wall_seconds},

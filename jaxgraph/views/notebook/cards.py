@@ -128,7 +128,7 @@ def _program(compilation: Compilation) -> Card:
     rules = [each.rule for stage in stages for each in stage.imported.graph.ledger.applications]
     on_host = [node.source.id for stage in stages for node in stage.imported.host_nodes]
     facts = {
-        "inputs": _typed(compilation.types.items()),
+        "inputs": _typed(compilation.signature().items()),
         "outputs": _outputs(compilation),
         "mesh": str(options.partitioning or ""),
         "precision": options.precision or "",
@@ -213,7 +213,11 @@ def _diagnosis(result: Diagnosis) -> Card:
         "Diagnosis",
         f"{result.summary}.",
         result.error is not None,
-        {"weights": decimal(result.weight_bytes), "taken to be 1": ", ".join(result.assumed)},
+        {
+            "weights": decimal(result.weight_bytes),
+            "taken to be 1": ", ".join(result.assumed),
+            "open dimensions": list(map(str, result.dimensions)),
+        },
         f"It cannot run: {result.error}".split("\n") if result.error else (),
         table_of(result),
         {f"Stage {index}": "\n".join(stage.lines()) for index, stage in enumerate(result.stages)},

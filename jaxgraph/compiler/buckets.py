@@ -1,0 +1,315 @@
+"""Chooses, for each call, between a stage for its exact sizes and one for their bucket.
+
+A stage's first signature is exact. A size that differs from that is *open* from then on, and so is
+one that the user has named, or that follows from an open size of the stage before.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgraph.compiler.build import build, build_bucket
+from jaxgraph.compiler.inputs import Interface, dimension_name
+from jaxgraph.compiler.ladders import Ladder
+from jaxgraph.compiler.padding import Opens, OpenStage, Padding, Place
+from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Stage, Stages, signature
+from jaxgraph.converters.importing.frontier import SIZES, Answers, DataType, Frontier, answers_key
+from jaxgraph.converters.importing.shape_arithmetic import LARGEST
+from jaxgraph.converters.reading.source import Declared
+from jaxgraph.errors import Error, PerformanceWarning
+from jaxgraph.ir import dims
+from jaxgraph.ir.printer import printable
+from jaxgraph.ir.types import TensorType
+from jaxgraph.rewrites.padding import Bucket, pad
+from jaxgraph.util.cache import Cache
+
+_SITES_KEPT = 256
+_IMPORTS_KEPT = 32  # for each site
+_BUCKETS_KEPT = 128
+_SIGNATURES_KEPT = 2048
+
+Tie = Callable[[Mapping[str, int]], int]  # one dimension's size, from those of the others
+
+
+class Served(NamedTuple):
+    stage: Stage
+    padding: Padding | None = None
+
+
+@dataclass(frozen=True)
+class OpenDimension:
+    """A size that changes. Either it has `buckets`, or `reason` says why each size is compiled."""
+
+    name: str
+    size: int  # in the last call
+    buckets: tuple[int, ...]  # the capacities
+    padding_fraction: float  # of the arithmetic of its stage, in the last call
+    pinned_by: str | None = None  # a node's id
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        if self.reason:
+            cause = f" by node {self.pinned_by!r}" if self.pinned_by else ""
+            return printable(f"{self.name} is pinned{cause}: {self.reason}")
+        buckets = ", ".join(map(str, self.buckets))
+        share = f"at the size {self.size}, {self.padding_fraction:.0%} of the work is padding"
+        return printable(f"{self.name} has the buckets {buckets}; {share}")
+
+
+@dataclass
+class _Site:
+    """The stages at one point of a model, for one set of element types and ranks."""
+
+    first: Mapping[Place, int]
+    opened: set[Place] = field(default_factory=set)
+    imports: list[tuple[Hashable, OpenStage]] = field(default_factory=list)
+    exact_count: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass
+class _Choice:
+    """What serves one signature. It holds no executable, which the cache of buckets may drop."""
+
+    source: OpenStage | None = None
+    ranges: tuple[range, ...] = ()
+    sizes: tuple[int, ...] = ()
+    padding: Padding | None = None
+
+
+class Buckets:
+    """`ladders` are for the dimensions that are open from the start, by name."""
+
+    def __init__(self, stages: Stages, interface: Interface, ladders: Mapping[str, Ladder]) -> None:
+        self.stages, self.interface = stages, interface
+        self.ladders = {k: x._replace(is_batch=interface.is_batch(k)) for k, x in ladders.items()}
+        self._sites: Cache[_Site] = Cache(_SITES_KEPT)
+        self._choices: Cache[_Choice] = Cache(_SIGNATURES_KEPT)
+        self._compiled: Cache[tuple[Stage, Bucket]] = Cache(_BUCKETS_KEPT)
+        self._capacities: dict[str, set[int]] = {}
+        self._reports: dict[str, Any] = {}  # by name, what makes an `OpenDimension`
+
+    def serve(
+        self,
+        frontier: Frontier,
+        types: Mapping[str, DataType],
+        answers: Answers,
+        cause: str = "",
+        opens: Opens | None = None,
+    ) -> Served | None:
+        """None if the call needs a stage for its exact sizes, which also raises for bad ones."""
+        if self.stages.options.buckets is None:
+            return None
+        key = signature(frontier, types, answers)
+        choice = self._choices.get(key, lambda: self._choose(frontier, types, answers, opens or {}))
+        if (source := choice.source) is None:
+            return None
+        try:
+            make = functools.partial(self._compile, source, choice.ranges, cause)
+            stage, bucket = self._compiled.get((source, choice.ranges), make)
+        except Error:  # the capacity may pass a limit that the size does not
+            choice.source = None
+            return None
+        if choice.padding is None:
+            if not bucket.holds(size_of := source.dimensions.at(choice.sizes)):
+                choice.source = None
+                return None
+            choice.padding = Padding.of(source, bucket, size_of)
+            self._note(source, bucket, choice.sizes)
+        self.stages.note(frontier, answers, stage)
+        return Served(stage, choice.padding)
+
+    def has_served(self, frontier: Frontier, types: Mapping[str, DataType]) -> bool:
+        return signature(frontier, types, {}) in self._choices
+
+    def ties(self, frontier: Frontier, types: Mapping[str, DataType]) -> dict[str, Tie]:
+        """The dimensions that follow from others in this signature, as a mask's length does."""
+        source = self._choices.get(signature(frontier, types, {}), _Choice).source
+        if source is None:
+            return {}
+        names, dimensions = list(map(self._name, source.places)), source.dimensions
+
+        def tie(variable: int) -> Tie:
+            polynomial = dims.open_polynomial(dimensions.variables[variable])
+            return lambda sizes: dimensions.at([sizes.get(name, 0) for name in names])(polynomial)
+
+        free = {names[i] for i in dimensions.free}
+        tied = (i for i in dimensions.replaced if names[i] not in free and not dimensions.pin_of(i))
+        return {names[i]: tie(i) for i in tied}
+
+    def dimensions(self) -> list[OpenDimension]:
+        """The open dimensions that the calls so far have met."""
+        return [report() for report in list(self._reports.values())]
+
+    def _choose(
+        self,
+        frontier: Frontier,
+        types: Mapping[str, DataType],
+        answers: Answers,
+        opens: Opens,
+    ) -> _Choice:
+        sizes = dict[Place, int]()
+        structure = _with_sizes(frontier, types, answers, sizes)
+        site = self._sites.get((frontier.key, structure), lambda: _Site(dict(sizes)))
+        with site.lock:
+            for place, size in sizes.items():
+                if size != site.first[place] or place in opens or self._name(place) in self.ladders:
+                    site.opened.add(place)
+            places = [x for x in sizes if x in site.opened and sizes[x] >= dims.SMALLEST_OPEN]
+            # Of variables that must be equal the first stays, and it should have the user's ladder.
+            places.sort(key=lambda place: self._name(place) not in self.ladders)
+            values = tuple(sizes.pop(place) for place in places)
+            fixed = tuple(places), tuple(sizes.values())
+            for key, known in site.imports:
+                if key == fixed and known.guards.hold(known.dimensions.at(values)):
+                    return _Choice(known, self._ranges(known.dimensions, places, values), values)
+            source = (
+                self._import(frontier, types, answers, opens, places, values) if places else None
+            )
+            if source is None:
+                return _Choice()
+            if not source.dimensions.free:
+                site.exact_count += 1
+                self._note_pins(source, warns=site.exact_count == VARIANTS_BEFORE_WARNING)
+                return _Choice()
+            site.imports = [*site.imports[1 - _IMPORTS_KEPT :], (fixed, source)]
+            self._note_pins(source, warns=len(site.imports) == VARIANTS_BEFORE_WARNING)
+            return _Choice(source, self._ranges(source.dimensions, places, values), values)
+
+    def _import(
+        self,
+        frontier: Frontier,
+        types: Mapping[str, DataType],
+        answers: Answers,
+        opens: Opens,
+        places: list[Place],
+        sizes: tuple[int, ...],
+    ) -> OpenStage | None:
+        dimensions, stages = dims.Dimensions(sizes), self.stages
+        variables = dict(zip(places, dimensions.variables, strict=True))
+        firsts: dict[Hashable, int] = {}
+        for place, variable in variables.items():
+            dims.equal(variable, firsts.setdefault(opens.get(place, place), variable))
+        types = {name: _opened(types[name], (name, ()), variables) for name in frontier.inputs}
+        answers = {q: _opened_answer(x, q, variables) for q, x in answers.items()}
+        try:
+            imported = build(
+                frontier,
+                types,
+                stages.dialect,
+                stages.options,
+                "run",
+                answers=answers,
+                after_import=stages.admit,
+                dimensions=dimensions,
+            )
+            if dimensions.free:  # what cannot be padded pins, which all buckets must agree on
+                pad(imported.graph, dimensions, self._ranges(dimensions, places, sizes))
+        except Error:
+            return None
+        return OpenStage(imported, dimensions, dimensions.guards, tuple(places))
+
+    def _ranges(
+        self, dimensions: dims.Dimensions, places: list[Place], sizes: tuple[int, ...]
+    ) -> tuple[range, ...]:
+        """Each variable's bucket, less the sizes that the guards exclude, as past a table's end."""
+        ranges = [range(0)] * len(sizes)
+        for i in dimensions.free:
+            bucket, (low, high) = self._ladder(places[i]).bucket(sizes[i]), dimensions.range_of(i)
+            ranges[i] = range(int(max(bucket[0], low)), int(min(bucket[-1], high)) + 1)
+        return tuple(ranges)
+
+    def _compile(
+        self, source: OpenStage, ranges: tuple[range, ...], cause: str
+    ) -> tuple[Stage, Bucket]:
+        buckets = []
+
+        def imported(phase: Any) -> Any:
+            with source.lock:
+                stage, bucket = build_bucket(
+                    source.imported, source.dimensions, ranges, self.stages.options, phase
+                )
+            buckets.append(bucket)
+            return stage
+
+        return self.stages.compile(imported, cause), buckets[0]
+
+    def _name(self, place: Place) -> str:
+        (name, path), i = place
+        if isinstance(path, int):
+            return f"the size in {name}" if path == SIZES else f"the size that {name} waits for"
+        shape = self.interface.declared.get(name, Declared()).shape
+        return dimension_name(name, i, shape[i] if shape else None)
+
+    def _ladder(self, place: Place) -> Ladder:
+        name = self._name(place)
+        return self.ladders.get(name) or Ladder(is_batch=self.interface.is_batch(name))
+
+    def _note(self, source: OpenStage, bucket: Bucket, sizes: tuple[int, ...]) -> None:
+        def report(name: str, size: int, capacities: set[int]) -> OpenDimension:
+            with source.lock:
+                share = bucket.padding_share(source.imported.graph, source.dimensions.at(sizes))
+            return OpenDimension(name, size, tuple(sorted(capacities)), share)
+
+        for i in source.dimensions.free:
+            name, ladder = self._name(source.places[i]), self._ladder(source.places[i])
+            capacities = self._capacities.setdefault(name, set(ladder.rungs()))
+            capacities.add(bucket.ranges[i][-1])
+            self._reports[name] = functools.partial(report, name, sizes[i], capacities)
+
+    def _note_pins(self, source: OpenStage, warns: bool) -> None:
+        pinned = {}
+        for i, place in enumerate(source.places):
+            if pin := source.dimensions.pin_of(i):
+                name, size = self._name(place), source.dimensions.sizes[i]
+                pinned[name] = OpenDimension(name, size, (), 0.0, pin.node or None, pin.reason)
+                self._reports[name] = lambda name=name: pinned[name]
+        if pinned and warns:
+            causes = "; ".join(map(str, pinned.values()))
+            message = f"each new size is a compilation, {VARIANTS_BEFORE_WARNING} so far: {causes}"
+            warnings.warn(message, PerformanceWarning, stacklevel=2)
+
+
+def _with_sizes(
+    frontier: Frontier, types: Mapping[str, DataType], answers: Answers, sizes: dict[Place, int]
+) -> Hashable:
+    """A signature without its sizes, which go to `sizes`."""
+
+    def of_type(type: DataType, name: str, path: tuple[int, ...]) -> Hashable:
+        if isinstance(type, tuple):
+            return tuple(of_type(each, name, (*path, i)) for i, each in enumerate(type))
+        if not isinstance(type, TensorType):
+            return type
+        sizes.update({((name, path), axis): size for axis, size in enumerate(type.shape)})
+        return type.dtype, type.rank
+
+    def of_answer(question: Any, answer: np.ndarray) -> Hashable:
+        if answer.dtype.kind != "i" or answer.size > LARGEST:
+            return answers_key({question: answer})
+        sizes.update({(question, i): size for i, size in enumerate(answer.ravel().tolist())})
+        return question, answer.shape
+
+    inputs = [of_type(types[name], name, ()) for name in frontier.inputs]
+    return *inputs, *(of_answer(*each) for each in answers.items())
+
+
+def _opened(type: DataType, slot: Any, variables: Mapping[Place, int]) -> DataType:
+    if isinstance(type, tuple):
+        return tuple(_opened(x, (slot[0], (*slot[1], i)), variables) for i, x in enumerate(type))
+    if not isinstance(type, TensorType):
+        return type
+    return TensorType(type.dtype, [variables.get((slot, i), n) for i, n in enumerate(type.shape)])
+
+
+def _opened_answer(answer: np.ndarray, question: Any, variables: Mapping[Place, int]) -> np.ndarray:
+    if not any(key == question for key, _ in variables):
+        return answer
+    items = [variables.get((question, i), n) for i, n in enumerate(answer.ravel().tolist())]
+    return np.array(items, object).reshape(answer.shape)

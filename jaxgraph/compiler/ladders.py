@@ -1,0 +1,83 @@
+"""Which bucket a size falls into. That depends on nothing but the size."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgraph.errors import Error
+from jaxgraph.ir.dims import SMALLEST_OPEN
+
+Capacities = tuple[tuple[str, tuple[int, ...]], ...]  # by the name of a dimension
+
+
+def _default_capacities() -> tuple[int, ...]:
+    """2, 4, 8, 16, 24, 32, 48, ..., 256, 320, 384, 448, 512, 640, ...
+
+    A small bucket's padding costs less than another compilation, and a large one's more.
+    """
+    octaves = [(2**k, 1 if k < 4 else 2 if k < 8 else 4) for k in range(1, 62)]
+    return tuple(base + base * i // steps for base, steps in octaves for i in range(steps))
+
+
+_FOR_BATCHES = _default_capacities()
+# Two more examples double the work, but a few more tokens cost little beside reading the weights.
+_DEFAULT = tuple(capacity for capacity in _FOR_BATCHES if capacity >= 8)
+
+
+class Ladder(NamedTuple):
+    """Beyond the last of the user's `capacities`, the default ones go on."""
+
+    capacities: tuple[int, ...] = ()
+    sizes: range | None = None  # the only ones that a program takes
+    is_batch: bool = False
+
+    def bucket(self, size: int) -> range:
+        """The sizes that share this one's program. The last is its capacity."""
+        is_own = bool(self.capacities) and size <= self.capacities[-1]
+        rungs = self.capacities if is_own else _FOR_BATCHES if self.is_batch else _DEFAULT
+        i = bisect.bisect_left(rungs, size)
+        below = max(rungs[i - 1] if i else 0, 0 if is_own else max(self.capacities, default=0))
+        first, last = max(below + 1, SMALLEST_OPEN), rungs[i]
+        if self.sizes is not None:
+            first, last = max(first, self.sizes[0]), min(last, self.sizes[-1])
+        return range(first, last + 1)
+
+    def buckets(self) -> list[range]:
+        """The `sizes`, parted by their buckets. 0 and 1 each have their own."""
+        parts, sizes = [], self.sizes or range(0)
+        while sizes:
+            last = self.bucket(sizes[0])[-1] if sizes[0] >= SMALLEST_OPEN else sizes[0]
+            count = bisect.bisect_right(sizes, last)
+            parts.append(sizes[:count])
+            sizes = sizes[count:]
+        return parts
+
+    def rungs(self) -> tuple[int, ...]:
+        """The capacities, as far as they are known before a call."""
+        firsts = (part[0] for part in self.buckets() if part[0] >= SMALLEST_OPEN)
+        return tuple(self.bucket(size)[-1] for size in firsts) or self.capacities
+
+    def takes(self, size: int) -> bool:
+        return self.sizes is None or size in self.sizes
+
+    def __str__(self) -> str:
+        return "any size" if self.sizes is None else repr(self.sizes)
+
+
+def checked_capacities(buckets: Any) -> Capacities | None:
+    """The option `buckets`, with None for False."""
+    if buckets is None or isinstance(buckets, bool):
+        return None if buckets is False else ()
+    if not isinstance(buckets, Mapping):
+        raise Error(f"buckets must map dimensions to capacities, or be False, not {buckets!r}")
+    checked = []
+    for name, given in buckets.items():
+        sizes = list(given) if isinstance(given, Iterable) else []
+        if not sizes or not all(isinstance(n, int | np.integer) and 0 < n < 2**31 for n in sizes):
+            raise Error(f"the buckets of {name!r} must be a list of sizes from 1 up, not {given!r}")
+        checked.append((name, tuple(sorted(set(map(int, sizes))))))
+    return tuple(checked)

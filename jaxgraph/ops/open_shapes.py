@@ -1,0 +1,63 @@
+"""Result types where sizes are open, from the axes that an op declares."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxgraph.ir import dims
+from jaxgraph.ir.graph import Node
+from jaxgraph.ir.types import TensorType
+from jaxgraph.ops.axes import Axes, Labels, Shape
+from jaxgraph.ops.registry import OPS, result_types
+
+
+def has_dims(node: Node) -> bool:
+    shapes = [value.shape for value in (*node.inputs, *node.outputs)]
+    return any(True for _ in dims.dims_in([*shapes, *node.attrs.values()]))
+
+
+def axes_of(op: str, attrs: Mapping[str, Any], shapes: Sequence[Shape]) -> Axes:
+    rule = OPS[op].axes
+    return rule(*shapes, **attrs) if rule else Axes([], [])
+
+
+def labelled(shapes: Sequence[Shape], labels: Sequence[Labels]) -> Iterator[list[Hashable]]:
+    """For each shape, a label for each axis."""
+    for shape, own in zip(shapes, itertools.chain(labels, itertools.repeat(())), strict=False):
+        yield [*own, *[None] * (len(shape) - len(own))]
+
+
+def label_sizes(axes: Axes, shapes: Sequence[Shape]) -> dict[Hashable, int]:
+    """It guards that axes with one label agree, and pins those that have none."""
+    sizes = {label: dims.as_extent(size) for label, size in axes.sizes.items()}
+    for shape, labels in zip(shapes, labelled(shapes, axes.operands), strict=True):
+        for size, label in zip(shape, labels, strict=True):
+            if label is None:
+                int(size)
+            else:
+                sizes[label] = dims.broadcast_extent(sizes.get(label, 1), size)
+    return sizes
+
+
+def open_result_types(
+    op: str, attrs: Mapping[str, Any], operands: Sequence[TensorType]
+) -> tuple[TensorType, ...]:
+    """The op itself checks the sizes at hand, and gives those that no label decides."""
+    shapes = [operand.shape for operand in operands]
+    if not any(True for _ in dims.dims_in([*shapes, *attrs.values()])):
+        return result_types(op, attrs, operands)
+    types = result_types(
+        op,
+        {name: dims.map_sizes(dims.value_of, value) for name, value in attrs.items()},
+        [TensorType(each.dtype, map(dims.value_of, each.shape)) for each in operands],
+    )
+    axes = axes_of(op, attrs, shapes)
+    sizes = label_sizes(axes, shapes)
+    results = []
+    for type, labels in zip(types, labelled([t.shape for t in types], axes.results), strict=True):
+        shape = [sizes.get(label, size) for size, label in zip(type.shape, labels, strict=True)]
+        assert tuple(map(dims.value_of, shape)) == type.shape, f"{op} misdeclares its axes"
+        results.append(TensorType(type.dtype, shape))
+    return tuple(results)

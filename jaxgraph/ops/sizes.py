@@ -1,0 +1,38 @@
+"""Ops about sizes that are known only at run time.
+
+The first two exist only while a graph has `Dim`s. The padding pass makes the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from jax import lax
+
+from jaxgraph.ops.axes import Axes, Shape, makes
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+
+
+@portable_op(axes=lambda **_: Axes([], []))
+def sizes(xp: Namespace, *, values: Shape, shape: Shape, dtype: np.dtype) -> Array:
+    """Sizes as data, such as the result of ONNX's Shape."""
+    return xp.asarray(np.array(values, np.int64).reshape(shape).astype(dtype))
+
+
+@portable_op(axes=makes)
+def table(
+    xp: Namespace, *, function: Callable[..., np.ndarray], arguments: Shape, shape: Shape
+) -> Array:
+    """`function(*arguments)`, which the host computes from sizes, such as the taps of a Resize."""
+    return xp.asarray(function(*arguments))
+
+
+@op()
+def dynamic_slice(x: Array, start: Array, *, axis: int, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+
+
+@op()
+def dynamic_update(x: Array, update: Array, start: Array, *, axis: int) -> Array:
+    return lax.dynamic_update_slice_in_dim(x, update, start, axis, allow_negative_indices=False)

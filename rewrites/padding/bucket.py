@@ -1,0 +1,71 @@
+"""The capacities that a graph is padded to, and what a call must tell it of the true sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxgraph.ir import dims
+from jaxgraph.ir.graph import Graph, Node
+from jaxgraph.ir.polynomials import Polynomial
+from jaxgraph.ops.open_shapes import axes_of, label_sizes
+
+_SAMPLES = 1 << 14  # points of a bucket at which a size is evaluated to find its largest value
+
+
+class Bucket:
+    """`ranges` has the sizes that it serves of each free variable."""
+
+    def __init__(self, dimensions: dims.Dimensions, ranges: Sequence[range]) -> None:
+        self.dimensions, self.ranges = dimensions, ranges
+        self.scalars: dict[Polynomial, int] = {}  # the sizes that the graph reads, by position
+        self.guards = dimensions.guards
+        self.tables: list[Node] = []
+        self._capacities: dict[Polynomial, int] = {}
+
+    def capacity(self, size: int) -> int:
+        """The largest value of a size in this bucket."""
+        if (polynomial := dims.open_polynomial(size)) is None:
+            return dims.value_of(size)
+        if polynomial not in self._capacities:
+            variables = sorted(self.dimensions.variables_of(polynomial))
+            count = round(_SAMPLES ** (1 / len(variables))) // 2
+            # Sizes grow with their variables, but for a remainder, so the ends show the extremes.
+            ends = [[*self.ranges[each][:count], *self.ranges[each][-count:]] for each in variables]
+            with np.errstate(all="ignore"):
+                grid = dict(zip(variables, np.ix_(*map(np.unique, ends)), strict=True))
+                self._capacities[polynomial] = int(self.dimensions.evaluate(polynomial, grid).max())
+        return self._capacities[polynomial]
+
+    def shape(self, sizes: Iterable[int]) -> tuple[int, ...]:
+        return tuple(map(self.capacity, sizes))
+
+    def holds(self, size_of: dims.SizeOf) -> bool:
+        """Whether a call's sizes are within the capacities, which were only sampled."""
+        fits = (size_of(each) <= capacity for each, capacity in list(self._capacities.items()))
+        return self.guards.hold(size_of) and all(fits)
+
+    def feed(self, size_of: dims.SizeOf) -> list[np.ndarray]:
+        """For the inputs that `pad` adds: the true sizes, and the tables, still to be padded."""
+        tables = [t.attrs["function"](*map(size_of, t.attrs["arguments"])) for t in self.tables]
+        return [np.array([size_of(each) for each in self.scalars] or [0], np.int64), *tables]
+
+    def padding_share(self, graph: Graph, size_of: dims.SizeOf) -> float:
+        """The share of the padded graph's arithmetic that a call of these sizes does not need."""
+        work = [_work(node) for node in graph.walk() if node.outputs and not node.is_constant]
+        padded = sum(math.prod(self.shape(factors)) for factors in work)
+        needed = sum(math.prod(map(size_of, factors)) for factors in work)
+        return 1 - needed / padded if padded else 0.0
+
+
+def _work(node: Node) -> list[int]:
+    """Factors of the node's count of operations: each result's element, times a product's depth."""
+    factors, shapes = list(node.outputs[0].shape), [value.shape for value in node.inputs]
+    if node.op == "conv":
+        return [*factors, *shapes[1][1:]]
+    if node.op in ("matmul", "integer_matmul", "einsum", "attention"):
+        axes = axes_of(node.op, node.attrs, shapes)
+        return [*factors, *map(label_sizes(axes, shapes).__getitem__, axes.coupled)]
+    return factors
