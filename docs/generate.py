@@ -54,13 +54,16 @@ PINS = {
     for axes, op_types in {
         "all": "AffineGrid Col2Im DeformConv DequantizePacked MaxRoiPool MaxUnpool Unique Pack "
         "Unpack NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss NonMaxSuppression TensorScatter",
-        "heads and their size": "Attention FlexAttention RotaryEmbedding LinearAttention",
+        "heads and their size": "Attention FlexAttention RotaryEmbedding LinearAttention "
+        "MultiHeadAttention QAttention",
+        "heads and their size; with a past, all": "GroupQueryAttention",
         "channels": "Conv ConvTranspose ConvInteger QLinearConv CausalConvWithState "
-        "GroupNormalization InstanceNormalization",
+        "FusedConv GroupNormalization InstanceNormalization",
+        "the batch": "DynamicQuantizeLSTM",
         "the transformed axis": "DFT",
         "the matrix's": "Det",
         "the contracted axis": "GroupedMatMul",
-        "the image's": "GridSample RoiAlign",
+        "the image's": "RoiAlign",
         "all, if it returns indices": "MaxPool",
         "with antialiasing, cropping or a kept aspect ratio": "Resize",
         "the split axis": "SplitToSequence",

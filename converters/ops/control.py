@@ -16,7 +16,7 @@ from jaxgraph.converters.ops.shape import crop
 from jaxgraph.converters.reading.parse import alias
 from jaxgraph.converters.reading.source import Declared, SourceGraph, walk
 from jaxgraph.errors import Error, PerformanceWarning
-from jaxgraph.ir.dims import maximum
+from jaxgraph.ir.dims import as_extent, maximum
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType
 
@@ -120,9 +120,8 @@ def loop(
     is_counted = limit is not None and c.known(limit) is not None and _is_true(c, condition)
     if limit is not None and never_stops_early and (has_rows or is_counted):
         starts = condition is None or c.scalar(condition)
-        return _scan_node(
-            c, importer, state, [], results, maximum(c.dim(limit), 0) if starts else 0
-        )
+        length = as_extent(maximum(c.dim(limit), 0)) if starts else 0
+        return _scan_node(c, importer, state, [], results, length)
     if has_rows:
         raise NeedsHost("the length of its scan outputs depends on data")
     bound = c.literal(np.iinfo(np.int64).max) if limit is None else c.reshaped(limit, ())

@@ -136,7 +136,7 @@ def trilu(c: Context, x: Value, k: Value | None = None, *, upper: int) -> Value:
 
 @converts("OneHot")
 def one_hot(c: Context, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
-    axis, count = c.axis(axis, indices.rank + 1), int(c.scalar(depth))
+    axis, count = c.axis(axis, indices.rank + 1), c.dim(depth)
     c.require(count >= 0, f"the depth {count} is negative")
     c.require(values.shape == (2,), f"expected an off and an on value, not {values.type}")
     hot = c.reshape(

@@ -54,7 +54,8 @@ class _Product:
         if parameter.type.size == 1:
             return per_tensor(c, parameter)
         if parameter.rank == 1:
-            parameter = c.reshape(parameter, shape=(-1, 1) if axis == _ROWS else (1, -1))
+            (size,) = parameter.shape
+            parameter = c.reshape(parameter, shape=(size, 1) if axis == _ROWS else (1, size))
         require_broadcast(c, parameter, matrix)
         contracted = _COLUMNS if axis == _ROWS else _ROWS
         c.require(

@@ -47,6 +47,8 @@ def identity(c: Context, x: Item) -> Item:
 @converts("Reshape")
 def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
     target = c.dims(shape)
+    copies_nothing = not allowzero and 0 in target[x.rank :]
+    c.require(not copies_nothing, f"cannot reshape {x.type} to {target}: a 0 has no axis to copy")
     dims = [x.shape[i] if dim == 0 and not allowzero else dim for i, dim in enumerate(target)]
     if dims.count(-1) == 1 and (others := -math.prod(dims)):
         dims[dims.index(-1)] = x.type.size // others

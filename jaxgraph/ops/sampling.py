@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgraph.ops.axes import Axes, Shape
+from jaxgraph.ops.axes import Axes, Shape, zero
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.reduction import as_real
 from jaxgraph.ops.registry import Array, op
@@ -34,15 +34,21 @@ def affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> 
     return grid.astype(theta.dtype)
 
 
-def _grid_sample_axes(x: Shape, grid: Shape, **_: Any) -> Axes:
+def _grid_sample_axes(x: Shape, grid: Shape, *_: Shape, **attrs: Any) -> Axes:
     points = range(len(grid) - 2)
-    return Axes(["bc", ["b", *points]], [["b", "c", *points]])
+    image = dict.fromkeys([("image", i) for i in points], zero)
+    return Axes([["b", "c", *image], ["b", *points]], [["b", "c", *points]], image)
 
 
 @op(axes=_grid_sample_axes)
-def grid_sample(x: Array, grid: Array, *, mode: str, padding: str, align_corners: bool) -> Array:
-    """`x` is (N, C, *spatial), `grid` (N, *size, rank), and the result (N, C, *size)."""
-    spatial, size = x.shape[2:], grid.shape[1:-1]
+def grid_sample(
+    x: Array, grid: Array, *extents: Array, mode: str, padding: str, align_corners: bool
+) -> Array:
+    """`x` is (N, C, *spatial), `grid` (N, *size, rank), and the result (N, C, *size).
+
+    `extents` are the true spatial sizes of an `x` that is padded with zeros.
+    """
+    spatial, size = extents or x.shape[2:], grid.shape[1:-1]
 
     def taps(normalized: Array, extent: int) -> list[tuple[Array, Array]]:
         coordinates = _in_pixels(normalized, extent, align_corners)
@@ -80,9 +86,9 @@ def _padded(indices: Array, extent: int, padding: str, align_corners: bool) -> A
     """The pixels that taps read. With zeros for padding, they stay out of bounds."""
     if padding == "zeros":
         return indices
-    if padding == "border" or extent == 1:
+    if padding == "border":
         return jnp.clip(indices, 0, extent - 1)
     # The mirror stands on the last pixel's centre, or else on its outer edge.
-    period = 2 * (extent - 1) if align_corners else 2 * extent
+    period = jnp.maximum(2 * (extent - 1), 1) if align_corners else 2 * extent
     phase = indices % period
     return jnp.where(phase < extent, phase, period - phase - (0 if align_corners else 1))

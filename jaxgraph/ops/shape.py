@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 from jax import lax
 
-from jaxgraph.ir.dims import same
+from jaxgraph.ir.dims import equal, same
 from jaxgraph.ops.axes import Axes, Shape, aligned, along, makes, resizes
 from jaxgraph.ops.elementwise import require_one_type
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
-@portable_op(axes=makes, selects=True)
+def _reshape_axes(x: Shape, *, shape: Shape) -> Axes:
+    equal(math.prod(x), math.prod(shape))  # as a guard: the op has checked only the sizes at hand
+    return makes(x, shape=shape)
+
+
+@portable_op(axes=_reshape_axes, selects=True)
 def reshape(xp: Namespace, x: Array, *, shape: tuple[int, ...]) -> Array:
     return xp.reshape(x, shape)
 
@@ -54,6 +60,8 @@ def split(xp: Namespace, x: Array, *, axis: int, sizes: tuple[int, ...]) -> list
 
 
 def _slice_axes(x: Shape, *, ranges: tuple[Shape, ...]) -> Axes:
+    if any(stop > size for (_, stop, _), size in zip(ranges, x, strict=True)):
+        raise ValueError("a slice passes the end of its axis")
     cut = ((i, each) for i, each in enumerate(ranges) if not same(each, (0, x[i], 1)))
     return resizes(x, {i: -((start - stop) // step) for i, (start, stop, step) in cut})
 

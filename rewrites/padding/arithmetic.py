@@ -32,6 +32,11 @@ def _is_over_open_axes(node: Node, axes: Sequence[int]) -> bool:
     return any(is_open(node.inputs[0].shape[axis]) for axis in axes)
 
 
+def _spatial_axes(node: Node) -> range:
+    rank = node.inputs[0].rank
+    return range(1, rank - 1) if node.attrs.get("channels_last", True) else range(2, rank)
+
+
 @pads("reduce_mean")
 def reduce_mean(p: Padder, node: Node) -> Value | None:
     if not _is_over_open_axes(node, node.attrs["axes"]):
@@ -64,11 +69,11 @@ def norm(p: Padder, node: Node) -> Value | None:
 
 @pads("group_norm")
 def group_norm(p: Padder, node: Node) -> Value | None:
-    """The layout pass comes later, so the channels are first."""
-    if not _is_over_open_axes(node, spatial := range(2, node.output.rank)):
+    if not _is_over_open_axes(node, spatial := _spatial_axes(node)):
         return None
     (x, *affine), groups = p.operands(node), node.attrs["groups"]
-    batch, channels = x.shape[:2]
+    axis = x.rank - 1 if node.attrs["channels_last"] else 1
+    batch, channels = x.shape[0], x.shape[axis]
 
     def group_mean(values: Value) -> Value:
         by_channel = _mean(p, values, node.output.shape, spatial)
@@ -79,20 +84,17 @@ def group_norm(p: Padder, node: Node) -> Value | None:
     y = _widened(p, x)
     y = p.sub(y, group_mean(y))
     y = _normalized(p, y, group_mean(p.mul(y, y)), node.attrs["epsilon"])
-    vectors = [p.reshape(each, shape=(channels, *(1,) * len(spatial))) for each in affine]
+    vectors = [p.reshape(each, shape=(channels, *(1,) * (x.rank - axis - 1))) for each in affine]
     return _with_affine(p, y, vectors, x.dtype)
 
 
 def _window_input(p: Padder, node: Node, x: Value, fill: Value | np.ndarray) -> Value:
     """`x` with `fill` wherever a true window can look beyond it, and its open pads before."""
-    first = 1 if node.attrs.get("channels_last", True) else 2
     window = node.attrs.get("window") or node.inputs[1].shape[2:]
     sizes, befores = {}, {}
-    for axis, (taps, (before, after)) in enumerate(
-        zip(window, node.attrs["pads"], strict=True), first
-    ):
-        # Winograd's tiles read more than a window, so a convolution without pads needs a mask too.
-        if taps > 1 or not same(after, 0):
+    for axis, (before, after) in zip(_spatial_axes(node), node.attrs["pads"], strict=True):
+        # Winograd's tiles and cuDNN's FFTs read more than a window, on any of the spatial axes.
+        if max(window) > 1 or not same(after, 0):
             sizes[axis] = node.inputs[0].shape[axis]
         if is_open(before):
             befores[axis] = before
@@ -117,17 +119,25 @@ def average_pool(p: Padder, node: Node) -> Value:
         node.output.shape,
     )
     divisor = b.literal(1, np.int32)
-    for i, (before, after) in enumerate(counted):
+    for i, (axis, (before, after)) in enumerate(zip(_spatial_axes(node), counted, strict=True)):
         # Each window's taps, as offsets from where the counted elements begin.
-        starts = b.mul(p.positions(node.output.shape[2 + i]), attrs["strides"][i])
+        starts = b.mul(p.positions(node.output.shape[axis]), attrs["strides"][i])
         starts = b.add(b.reshape(starts, shape=(*starts.shape, 1)), p.size(before - pads[i][0]))
         taps = b.add(starts, np.arange(attrs["window"][i], dtype=np.int32) * attrs["dilations"][i])
         is_counted = b.and_(
-            b.greater_equal(taps, 0), b.less(taps, p.size(before + x.shape[2 + i] + after))
+            b.greater_equal(taps, 0), b.less(taps, p.size(before + x.shape[axis] + after))
         )
         counts = b.max(b.reduce_sum(b.cast(is_counted, to=np.int32), axes=[1], keepdims=False), 1)
-        divisor = b.mul(divisor, b.reshape(counts, shape=(*counts.shape, *(1,) * (x.rank - 3 - i))))
+        counts = b.reshape(counts, shape=(*counts.shape, *(1,) * (x.rank - axis - 1)))
+        divisor = b.mul(divisor, counts)
     return p.cast(p.div(total, b.cast(divisor, to=total.dtype)), to=x.dtype)
+
+
+@pads("grid_sample")
+def grid_sample(p: Padder, node: Node) -> Value | None:
+    if not any(map(is_open, image := node.inputs[0].shape[2:])):
+        return None
+    return p.again(node, *p.operands(node), *map(p.size, image))
 
 
 @pads("attention")

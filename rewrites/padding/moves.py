@@ -17,7 +17,7 @@ from jaxgraph.rewrites.padding.reshaping import regroup
 
 @pads("broadcast", "iota", "nonzero", "random_normal", "random_uniform", "resample")
 def at_capacity(p: Padder, node: Node) -> Value:
-    """The first elements of these ops' results do not depend on how many there are."""
+    """These ops' first elements do not depend on how many there are, or are random anyway."""
     return p.again(node, *p.operands(node))
 
 
@@ -187,7 +187,12 @@ def _indexed_sizes(node: Node) -> Shape:
 @pads("gather", "gather_elements", "gather_nd")
 def gather(p: Padder, node: Node) -> Value | None:
     if not any(map(is_open, sizes := _indexed_sizes(node))):
-        return None
+        if node.inputs[1] not in p.sized or not any(map(is_open, node.inputs[1].shape)):
+            return None
+        # Positions may count past a table's end in the padding, which NumPy would not fold.
+        x, indices = p.operands(node)
+        extents = np.array(sizes if len(sizes) > 1 else sizes[0], np.int64)
+        return p.again(node, x, p.mod(p.cast(indices, to=np.int64), extents))
     x, indices = p.operands(node)
     known = indices.literal
     if known is None or known.min(initial=0) < 0:  # the importer has guarded the known ones

@@ -73,6 +73,7 @@ class Padder(Builder):
         # Where a reshape has merged axes without moving elements: those values, and the axes.
         self._merged: dict[Value, tuple[Value, Factors]] = {}
         self._made: dict[Hashable, Value] = {}
+        self.sized: set[Value] = set()  # the source's values that no input of its graph decides
 
     def copy(self, source: Graph, results: Sequence[Shape] = ()) -> Graph:
         """`results` are the shapes that the owner of a body expects of its first outputs."""
@@ -82,6 +83,8 @@ class Padder(Builder):
         self._sizes_inputs.append(self.sizes_input)
         for node in source:
             self._current, count = node, len(self.fresh)
+            if self.sized.issuperset(node.inputs):
+                self.sized.update(node.outputs)
             id = next(iter(node.symbols), "")
             self.bucket.dimensions.cause = dims.Pin(id, f"the op {node.op} cannot be padded there")
             padded = as_tuple(self._pad(node))

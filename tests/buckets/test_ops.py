@@ -69,6 +69,17 @@ def test_softmax_and_norms():
     )
 
 
+def test_a_group_norm_that_is_recognized_with_its_channels_last():
+    check(
+        """last = Transpose<perm=[0,2,3,1]>(x) whole = Shape(last) lead = Slice(whole, i0, i3)
+        apart = Concat<axis=0>(lead, i2, i2) groups = Reshape(last, apart)
+        mean = ReduceMean(groups, within) d = Sub(groups, mean) square = Mul(d, d)
+        variance = ReduceMean(square, within) more = Add(variance, half) root = Sqrt(more)
+        z = Div(d, root) joined = Reshape(z, whole) y0 = Mul(joined, v)""",
+        within=ints(1, 2, 4),
+    )
+
+
 def test_dots_and_attention():
     check(
         """u = Transpose<perm=[0,2,1]>(t) y0 = MatMul(u, t)
@@ -126,6 +137,17 @@ def test_resize():
     )
 
 
+def test_grid_sample():
+    check(
+        "rows = Unsqueeze(t, i1) grid = Slice(rows, i0, i2, i3) "
+        + each(
+            'GridSample<mode="{}", padding_mode="{}", align_corners={}>(x, grid)',
+            *(("linear", "zeros", 0), ("nearest", "border", 1)),
+            *(("linear", "reflection", 0), ("linear", "reflection", 1)),
+        )
+    )
+
+
 def test_recurrent_ops():
     check(
         """steps = Transpose<perm=[1,0,2]>(t) batch = Gather(shape, i0) most = Sub(n, i2)
@@ -176,6 +198,15 @@ def test_reshapes():
     )
 
 
+def test_a_size_that_becomes_0_in_a_reshape_has_no_axis_to_copy():
+    text = """g (float[n] x) => (y) { rest = Slice(x, i3, i99) size = Shape(rest)
+        column = Concat<axis=0>(i1, size) y = Reshape(rest, column) }"""
+    model = jaxgraph.load(parse(text, **CONSTANTS))
+    assert model.run({"x": floats(6)}, buckets={"n": [8]})["y"].shape == (1, 3)
+    with pytest.raises(jaxgraph.Error, match="no axis to copy"):
+        model.run({"x": floats(3)}, buckets={"n": [8]})
+
+
 def test_gathers_and_scatters():
     check(
         """y0 = Gather<axis=2>(x, s_1) y1 = Gather<axis=3>(x, some) up = Range(s0, count, s1)
@@ -185,12 +216,22 @@ def test_gathers_and_scatters():
         y7 = ScatterElements<axis=2>(x, best, y4) zeros = Mul(column, s0)
         y8 = ScatterND<reduction="add">(u, zeros, u)
         y9 = ScatterND<reduction="max">(table, zeros, y3)
-        y10 = OneHot(up, depth, pair) y11 = GatherND(x, corners)""",
+        y10 = OneHot(up, depth, pair) y12 = OneHot(best, count, pair) y11 = GatherND(x, corners)""",
         some=ints(0, -2, 3),
         depth=np.array(12),
         pair=np.float32([0, 1]),
         corners=ints(-1, 0, -1, 2, 0, 1, 3, -1).reshape(2, 4),
     )
+
+
+def test_positions_in_a_bucket_that_is_longer_than_their_table():
+    text = """g (float[n] x) => (a, b, c) { n = Size(x) up = Range(s0, n, s1) a = Gather(table, up)
+        column = Unsqueeze(up, i1) pairs = Concat<axis=1>(column, column)
+        b = GatherND(table, pairs) down = Sub(s_1, column) c = GatherElements(table, down) }"""
+    model = parse(text, **CONSTANTS | {"table": floats(12, 13)})
+    agree_in_buckets(model, [{"x": floats(n)} for n in (9, 10, 12)], {"n": [16]})
+    with pytest.raises(jaxgraph.Error, match="out of range"):
+        jaxgraph.load(model).run({"x": floats(13)}, buckets={"n": [16]})
 
 
 def test_ordering_and_running_totals():
@@ -248,6 +289,15 @@ def test_control_flow():
         """,
         yes=np.array(True),
     )
+
+
+def test_the_rows_of_a_loop_that_runs_once_broadcast():
+    text = """g (float[n] x) => (y) { n = Size(x) trips = Div(n, four)
+        rows = Loop<body = f (int64 i, bool go) => (bool on, float[] item) {
+            on = Identity(go) item = Gather(x, i) }>(trips, yes)
+        y = Add(rows, x) }"""
+    model = parse(text, four=np.array(4), yes=np.array(True))
+    agree_in_buckets(model, [{"x": floats(n)} for n in (5, 6, 7)], {"n": [12]})
 
 
 def test_counts_from_data_have_buckets():

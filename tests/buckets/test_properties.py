@@ -131,5 +131,8 @@ def test_padding_changes_no_result_and_no_refusal(seed):
             assert str(error) == str(exact.value)
             continue
         assert_same_bits(actual, loaded.run(feed, buckets=BUCKETS, **options))
-        assert_same(actual, oracle(model, feed), 1e-4, terms=1)
+        # ONNX Runtime refuses to resize what a slice has left empty.
+        is_empty = not all(each.size for each in actual.values())
+        expected = loaded.run(feed, buckets=False) if is_empty else oracle(model, feed)
+        assert_same(actual, expected, 1e-4, terms=1)
     assert [x for x in dimensions_of(loaded) if x.reason and "the size" not in x.reason] == []
