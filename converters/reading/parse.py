@@ -88,7 +88,9 @@ class _Scope:
     depth: int = 0
 
     def nested(self, parent: str, **changes: Any) -> _Scope:
-        require_depth(self.limits, parent, self.depth + 1)  # the census meets a function only once
+        require_depth(
+            self.limits, parent, self.depth + 1
+        )  # the count of nodes meets a function only once
         return dataclasses.replace(self, parent=parent, depth=self.depth + 1, **changes)
 
     def resolve(self, written: Iterable[str], reader: str) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,9 +77,9 @@ class _Site:
 
 @dataclass
 class _Choice:
-    """What serves one signature. It holds no executable, which the cache of buckets may drop."""
+    """What serves one signature. There are many, so it keeps no graph or executable alive."""
 
-    source: OpenStage | None = None
+    source: weakref.ref[OpenStage] | None = None
     ranges: tuple[range, ...] = ()
     sizes: tuple[int, ...] = ()
     padding: Padding | None = None
@@ -108,9 +109,15 @@ class Buckets:
         if self.stages.options.buckets is None:
             return None
         key = signature(frontier, types, answers)
-        choice = self._choices.get(key, lambda: self._choose(frontier, types, answers, opens or {}))
-        if (source := choice.source) is None:
-            return None
+        source = None
+        while source is None:
+            choice = self._choices.get(
+                key, lambda: self._choose(frontier, types, answers, opens or {})
+            )
+            if (reference := choice.source) is None:
+                return None
+            if (source := reference()) is None:
+                self._choices.discard(key)
         try:
             make = functools.partial(self._compile, source, choice.ranges, cause)
             stage, bucket = self._compiled.get((source, choice.ranges), make)
@@ -121,7 +128,8 @@ class Buckets:
             if not bucket.holds(size_of := source.dimensions.at(choice.sizes)):
                 choice.source = None
                 return None
-            choice.padding = Padding.of(source, bucket, size_of)
+            with source.lock:
+                choice.padding = Padding.of(source, bucket, size_of)
             self._note(source, bucket, choice.sizes)
         self.stages.note(frontier, answers, stage)
         return Served(stage, choice.padding)
@@ -131,8 +139,8 @@ class Buckets:
 
     def ties(self, frontier: Frontier, types: Mapping[str, DataType]) -> dict[str, Tie]:
         """The dimensions that follow from others in this signature, as a mask's length does."""
-        source = self._choices.get(signature(frontier, types, {}), _Choice).source
-        if source is None:
+        reference = self._choices.get(signature(frontier, types, {}), _Choice).source
+        if reference is None or (source := reference()) is None:
             return {}
         names, dimensions = list(map(self._name, source.places)), source.dimensions
 
@@ -169,7 +177,9 @@ class Buckets:
             fixed = tuple(places), tuple(sizes.values())
             for key, known in site.imports:
                 if key == fixed and known.guards.hold(known.dimensions.at(values)):
-                    return _Choice(known, self._ranges(known.dimensions, places, values), values)
+                    return _Choice(
+                        weakref.ref(known), self._ranges(known.dimensions, places, values), values
+                    )
             source = (
                 self._import(frontier, types, answers, opens, places, values) if places else None
             )
@@ -181,7 +191,9 @@ class Buckets:
                 return _Choice()
             site.imports = [*site.imports[1 - _IMPORTS_KEPT :], (fixed, source)]
             self._note_pins(source, warns=len(site.imports) == VARIANTS_BEFORE_WARNING)
-            return _Choice(source, self._ranges(source.dimensions, places, values), values)
+            return _Choice(
+                weakref.ref(source), self._ranges(source.dimensions, places, values), values
+            )
 
     def _import(
         self,

@@ -14,18 +14,14 @@ from jaxgraph.ir.dims import SMALLEST_OPEN
 Capacities = tuple[tuple[str, tuple[int, ...]], ...]  # by the name of a dimension
 
 
-def _default_capacities() -> tuple[int, ...]:
-    """2, 4, 8, 16, 24, 32, 48, ..., 256, 320, 384, 448, 512, 640, ...
-
-    A small bucket's padding costs less than another compilation, and a large one's more.
-    """
-    octaves = [(2**k, 1 if k < 4 else 2 if k < 8 else 4) for k in range(1, 62)]
-    return tuple(base + base * i // steps for base, steps in octaves for i in range(steps))
+def _steps(octaves: range, count: int) -> tuple[int, ...]:
+    return tuple(2**k + 2**k * i // count for k in octaves for i in range(count))
 
 
-_FOR_BATCHES = _default_capacities()
-# Two more examples double the work, but a few more tokens cost little beside reading the weights.
-_DEFAULT = tuple(capacity for capacity in _FOR_BATCHES if capacity >= 8)
+# A small bucket's padding costs less than another compilation, and a large one's more.
+_DEFAULT = (8, *_steps(range(4, 8), 2), *_steps(range(8, 62), 4))  # 8 16 24 32 48 … 256 320 384 …
+# A few more tokens cost little beside reading the weights, but a few more examples do not.
+_FOR_BATCHES = (2, 4, 6, 8, 12, *_DEFAULT[1:])
 
 
 class Ladder(NamedTuple):

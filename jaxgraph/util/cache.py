@@ -39,6 +39,10 @@ class Cache(Generic[_T]):
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
     def values(self) -> list[_T]:
         with self._lock:
             return [entry.value for entry in self._entries.values() if entry.value is not None]

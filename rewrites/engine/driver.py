@@ -51,7 +51,7 @@ class _Pass:
         self._graph, self._context = graph, context
         pairs = [(rule, pattern) for rule in rules for pattern in rule.patterns]
         self._index = Index(pairs)
-        self._far_sighted = Index(pair for pair in pairs if not isinstance(pair[1], AnyNode))
+        self._deep_patterns = Index(pair for pair in pairs if not isinstance(pair[1], AnyNode))
         self._stop_after = math.inf if stop_after is None else stop_after
         self._applications = graph.ledger.applications
         self._memos: dict[Rule, dict[Any, Any]] = collections.defaultdict(dict)
@@ -67,7 +67,7 @@ class _Pass:
         while len(self._applications) > start:
             start = len(self._applications)
             nodes = _worth_a_visit(list(self._graph.walk()))
-            self._sweep(nodes, self._far_sighted, cap)
+            self._sweep(nodes, self._deep_patterns, cap)
         for (node, rule), reason in self._declines.items():
             if node.is_live:
                 self._graph.ledger.declines[Decline(rule.name, tuple(node.symbols), reason)] = None

@@ -61,11 +61,11 @@ class Bucket:
 
 
 def _work(node: Node) -> list[int]:
-    """Factors of the node's count of operations: each result's element, times a product's depth."""
+    """Factors of the node's count of operations: the result's elements, and the terms of each."""
     factors, shapes = list(node.outputs[0].shape), [value.shape for value in node.inputs]
     if node.op == "conv":
         return [*factors, *shapes[1][1:]]
-    if node.op in ("matmul", "integer_matmul", "einsum", "attention"):
+    if node.op.startswith(("matmul", "integer_matmul", "einsum", "attention", "reduce_")):
         axes = axes_of(node.op, node.attrs, shapes)
         return [*factors, *map(label_sizes(axes, shapes).__getitem__, axes.coupled)]
     return factors

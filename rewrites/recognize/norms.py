@@ -190,7 +190,7 @@ def group_norm_from_instance_norm(b: Builder, root: Node, norm: Node) -> Outcome
 
 @rule(Op("reshape", Op("layer_norm", name="norm")), exact=False)
 def group_norm_from_layer_norm(b: Builder, root: Node, norm: Node) -> Outcome:
-    """The same where each group is normalized by its moments, with channels first or last."""
+    """A layer_norm of each group between two reshapes -> group_norm, channels first or last."""
     grouped, *affine = norm.inputs
     split = made_by(grouped, "reshape")
     if split is None or (x := split.inputs[0]).type != root.output.type or not x.type.size:

@@ -74,7 +74,7 @@ def sink_transpose(b: Builder, root: Node) -> Outcome:
 
 @rule(After("transpose", ops_with("any_layout")), exact=False)
 def sink_transpose_along_axes(b: Builder, root: Node) -> Outcome:
-    """The same for an op with axes, which are renumbered."""
+    """op(to_first(x)) -> to_first(op(x)) for an op with axes, which are renumbered."""
     data = [value for value in root.inputs if value.rank == root.inputs[0].rank]
     lead = next(filter(_is_to_first, data), None)
     if lead is None or root.attrs.get("channels_last"):

@@ -231,3 +231,17 @@ def test_the_models_interface():
     ]
     (y,) = jaxgraph.load(UNIQUE).outputs
     assert (y.name, y.dtype, y.shape) == ("y", None, None)
+
+
+def test_a_dimension_stays_open_beside_a_pinned_one_whose_imports_are_dropped(monkeypatch):
+    monkeypatch.setattr("jaxgraph.compiler.buckets._BUCKETS_KEPT", 1)
+    monkeypatch.setattr("jaxgraph.compiler.buckets._IMPORTS_KEPT", 2)
+    proto = parse("g (float[b,n,n] x) => (y) { y = Det(x) }")
+    model, counts = jaxgraph.load(proto), []
+    for b, n in (3, 2), (4, 2), (3, 3), (3, 4), (3, 2):
+        with compilations() as seen:
+            outputs = model.run(inputs := {"x": floats(b, n, n)}, buckets={"b": [4], "n": [8]})
+        assert_same(outputs, oracle(proto, inputs), terms=1)
+        counts.append(len(seen))
+        gc.collect()
+    assert counts == [1, 0, 1, 1, 1]
