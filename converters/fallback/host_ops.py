@@ -19,6 +19,18 @@ class ZipMap(OpRun):
         return ([dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()],)
 
 
+class DictVectorizer(OpRun):
+    """One row, of the map's own value type."""
+
+    op_domain = "ai.onnx.ml"
+
+    def _run(self, x: dict[Any, Any], int64_vocabulary: Any, string_vocabulary: Any) -> Any:
+        dtype = np.asarray(next(iter(x.values()), np.float32(0))).dtype
+        absent, dtype = ("", object) if dtype.kind in "OU" else (0, dtype)
+        keys = string_vocabulary or int64_vocabulary
+        return (np.array([[x.get(key, absent) for key in keys]], dtype),)
+
+
 class CategoryMapper(OpRun):
     op_domain = "ai.onnx.ml"
 
@@ -92,4 +104,4 @@ def _recased(word: str, change: Callable[[str], str]) -> str:
     return "".join(new if len(new := change(old)) == 1 else old for old in word)
 
 
-OWN_OPS = [CategoryMapper, StringNormalizer, TfIdfVectorizer, ZipMap]
+OWN_OPS = [CategoryMapper, DictVectorizer, StringNormalizer, TfIdfVectorizer, ZipMap]

@@ -156,7 +156,9 @@ def _accept(name: str, data: Any, declared: Declared) -> Any:
     if declared.kind == "optional":
         return None if data is None else _accept(name, data, declared.element)
     if declared.kind == "map" and isinstance(data, Mapping):
-        return dict(data)
+        values = Declared(dtype=declared.element.dtype, shape=())
+        is_plain = declared.element.kind == "tensor"
+        return {key: _accept(name, x, values)[()] if is_plain else x for key, x in data.items()}
     if declared.kind == "sequence" and isinstance(data, list | tuple):
         # The shape of a sequence's elements is only a hint, as it is to ONNX Runtime.
         element = declared.element

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any, NoReturn, Self
-
-from jax._src.xla_bridge import backends_are_initialized
 
 from jaxgraph.errors import Error
 
@@ -14,7 +13,10 @@ _had_started = _is_stranded = False
 
 def _before_fork() -> None:
     global _had_started
-    _had_started = backends_are_initialized()  # it takes a lock, which the child could not
+    with contextlib.suppress(ImportError):  # JAX has no public way to ask
+        from jax._src.xla_bridge import backends_are_initialized
+
+        _had_started = backends_are_initialized()  # it takes a lock, which the child could not
 
 
 def _in_child() -> None:

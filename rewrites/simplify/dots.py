@@ -34,7 +34,7 @@ def merge_dots(
 def merge_integer_dots(
     b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting], context: RuleContext
 ) -> Outcome:
-    """Merge up to three 8-bit dots over one input, such as a quantized model's query, key and value."""
+    """Merge up to three 8-bit dots over one input, such as a query, a key and a value."""
     return _merged(b, root, x, memo, context)
 
 

@@ -68,7 +68,7 @@ def test_repeated_recompilation_warns_once_and_names_the_node():
     loaded = jaxgraph.load(model("k = Add(n, one) [cause] y = ConstantOfShape(k)"))
     with pytest.warns(jaxgraph.PerformanceWarning, match="'cause'") as caught:
         for n in range(12):
-            assert loaded.run(feed(n))["y"].shape == (n + 1,)
+            assert loaded.run(feed(n), buckets=False)["y"].shape == (n + 1,)
     assert len(caught) == 1
 
 
@@ -127,8 +127,8 @@ class TestOnTheHost:
     def test_a_map_as_input(self):
         text = """g (map(string, float) counts) => (y) {
             a = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(counts) y = Neg(a) }"""
-        result = jaxgraph.load(parse(HEADER + text)).run({"counts": {"b": 2.0}})
-        np.testing.assert_array_equal(result["y"].reshape(-1), [0, -2])
+        model, feed = parse(HEADER + text), {"counts": {"b": 2.0}}
+        assert_same(jaxgraph.load(model).run(feed), oracle(model, feed))
 
     def test_a_failure_names_the_node(self):
         proto = parse(
