@@ -1,5 +1,6 @@
 """ONNX's own node, simple and light model tests, through ONNX's own runner."""
 
+import os
 import tomllib
 import warnings
 from pathlib import Path
@@ -32,6 +33,10 @@ NODE_TESTS = [
     name for name in CASES if hasattr(SUITES["OnnxBackendNodeModelTest"], f"test_{name}_cpu")
 ]
 
+# A function's expansion repeats the ops of the other tests, so only the long mode opens those.
+IS_LONG = "JAXGRAPH_EXAMPLES" in os.environ
+OPENED = sorted(x for x in NODE_TESTS if x not in FAILING and (IS_LONG or "expanded" not in x))
+
 
 def expectation(name):
     marks = (
@@ -39,7 +44,7 @@ def expectation(name):
         if name in FAILING
         else []
     )
-    return pytest.param(name, marks=marks)
+    return pytest.param(name, marks=[*marks, *[pytest.mark.node_test] * (name in NODE_TESTS)])
 
 
 @pytest.mark.parametrize("name", [expectation(name) for name in sorted(CASES)])
@@ -54,7 +59,7 @@ def test_backend(name, tmp_path_factory, monkeypatch):
 
 @pytest.mark.opened
 @pytest.mark.filterwarnings("ignore::jaxgraph.PerformanceWarning")
-@pytest.mark.parametrize("name", sorted(set(NODE_TESTS) - set(FAILING)))
+@pytest.mark.parametrize("name", OPENED)
 def test_with_open_dimensions(name, monkeypatch):
     """And the manual lists the op, if it pins an axis of its first input."""
     prepare, runs = jaxgraph.backend.prepare, []

@@ -231,7 +231,7 @@ def test_names_stay_text(explore, tmp_path):
     addresses = {}
     for name in [*names, r"'line\nbreak'"]:
         explorer.press("j")
-        addresses[name] = page.url
+        addresses[name] = page.evaluate("location.href")  # `page.url` can lag behind a key
     for name, address in addresses.items():
         page.goto(address)
         expect(explorer.story.locator("h2")).to_have_text(name)

@@ -135,7 +135,7 @@ def test_what_is_evicted_is_freed(case, monkeypatch):
     monkeypatch.setattr("jaxgraph.compiler.stages._STAGES_KEPT", 2)
     model, counts = jaxgraph.load(STAGED), []
     for i in range(7):
-        model.run(case(i))
+        model.run(case(i), buckets=False)
         if i in (3, 6):
             counts.append(alive())
     assert all(after <= before for before, after in zip(*counts, strict=True))
@@ -146,7 +146,7 @@ def test_no_trace_outlives_its_program(monkeypatch):
     text = "g (float[3,N,5] x) => (y) { a = Softmax(x) b = MatMul(a, w) y = Clip(b, low) }"
     model, counts = jaxgraph.load(parse(text, w=floats(5, 2), low=np.float32(0))), []
     for rows in range(11, 15):
-        model.run({"x": floats(3, rows, 5)})
+        model.run({"x": floats(3, rows, 5)}, buckets=False)
         gc.collect()
         counts.append(sum(type(each) is Jaxpr for each in gc.get_objects()))
     assert counts[-1] <= counts[1]

@@ -77,6 +77,8 @@ def looseness(node, texts, evidences):
     if len(minor) > _MOST_MINOR[node.op_type]:
         yield f"{node.id} does little or nothing in {len(minor)} kernels"
     recorded = [k for k in node.kernels if k not in node.inferred and "%+" not in texts[k]]
+    # A call's names are those of the kernels in it, which are audited by themselves.
+    recorded = [k for k in recorded if " call(" not in texts[k].partition("\n")[0]]
     idle = [name for name in recorded if node.id not in evidences[name][0]]
     if 0 < len(idle) < len(recorded):
         yield f"{node.id} only names a constant in {idle}"
