@@ -4,6 +4,7 @@ VENV ?= .venv
 EXTRAS ?= test,models,lint
 BIN := $(VENV)/bin
 EXPORT_VENV ?= .venv-export
+OPTIMUM_VENV ?= .venv-optimum
 
 comma := ,
 BASE := $(VENV)/.installed
@@ -31,8 +32,8 @@ lint: $(FULL)
 docs: $(FULL)
 	$(BIN)/python docs/generate.py
 
-models: $(EXPORT_VENV)/.installed
-	$(EXPORT_VENV)/bin/python -m benchmarks.export
+models: $(EXPORT_VENV)/.installed $(OPTIMUM_VENV)/.installed
+	PATH="$(abspath $(OPTIMUM_VENV))/bin:$$PATH" $(EXPORT_VENV)/bin/python -m benchmarks.export $(MODELS)
 
 test-models: $(FULL) models
 	$(BIN)/pytest -m models $(ARGS)
@@ -58,4 +59,9 @@ $(FULL): pyproject.toml | $(BIN)/python
 $(EXPORT_VENV)/.installed: benchmarks/requirements.txt
 	$(PYTHON) -m venv $(EXPORT_VENV)
 	$(EXPORT_VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(OPTIMUM_VENV)/.installed: benchmarks/requirements-optimum.txt pyproject.toml
+	$(PYTHON) -m venv $(OPTIMUM_VENV)
+	$(OPTIMUM_VENV)/bin/pip install --quiet --requirement $< --editable .
 	touch $@

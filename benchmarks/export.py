@@ -13,16 +13,22 @@ MAKERS = {
     "minilm-ort": ort_tools.fuse_minilm,
     "minilm-ort-fp16": ort_tools.fuse_minilm,
     "resnet50-qdq": ort_tools.quantize_resnet,
+    "smollm2-fp16": ort_tools.build_smollm2,
+    "smollm2-fp32": ort_tools.build_smollm2,
     "smollm2-int4": ort_tools.build_smollm2,
+    "smollm2-int8": ort_tools.quantize_smollm2,
+    "smollm2-optimum": ort_tools.export_with_optimum,
+    "whisper": ort_tools.export_with_optimum,
 } | dict.fromkeys(zoo.EXPORTED, pytorch.export)
 MAKERS |= dict.fromkeys([*architectures.MODELS, *zoo.SMALL_DYNAMO], architectures.export)
+_MADE_FROM = {"resnet50-qdq": "resnet50", "smollm2-int8": "smollm2-optimum"}
 
 
 def make(name: str) -> Path:
     path = zoo.exported_path(name)
     if not path.exists():
-        if name == "resnet50-qdq":
-            make("resnet50")
+        if name in _MADE_FROM:
+            make(_MADE_FROM[name])
         # An interrupted export must not pass for a finished one.
         partial = path.parent.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)

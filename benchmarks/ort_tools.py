@@ -1,4 +1,4 @@
-"""Models of the zoo after ONNX Runtime's own optimizer, quantizer and model builder."""
+"""Models of the zoo after ONNX Runtime's own optimizer, quantizer and builder, or optimum."""
 
 from __future__ import annotations
 
@@ -48,9 +48,24 @@ def quantize_resnet(name: str, path: Path) -> None:
 
 def build_smollm2(name: str, path: Path) -> None:
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-    model = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu"]
+    precision = name.partition("-")[2]
+    model = ["-m", zoo.SMOLLM2, "-p", precision, "-e", "cuda" if precision == "fp16" else "cpu"]
     with tempfile.TemporaryDirectory() as cache:
         folders = ["-o", str(path.parent), "-c", cache]
         subprocess.run(
             [*builder, *model, *folders, "--extra_options", "hf_token=false"], check=True
         )
+
+
+def quantize_smollm2(name: str, path: Path) -> None:
+    quantization.quantize_dynamic(zoo.path("smollm2-optimum"), path)
+
+
+def export_with_optimum(name: str, path: Path) -> None:
+    """`make models` puts `optimum-cli`, which has an environment of its own, on the PATH."""
+    model, task = {
+        "smollm2-optimum": (zoo.SMOLLM2, "text-generation-with-past"),
+        "whisper": (zoo.WHISPER, "automatic-speech-recognition-with-past"),
+    }[name]
+    command = ["optimum-cli", "export", "onnx", "--model", model, "--task", task]
+    subprocess.run([*command, str(path.parent)], check=True)

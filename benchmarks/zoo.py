@@ -17,6 +17,8 @@ PUBLISHED = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
 
+SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
+
 # Plain float32 exports from PyTorch. A bare name is from the TorchScript exporter.
 # export.py writes these, and the fused, quantized and cached variants.
 EXPORTED = (
@@ -44,7 +46,7 @@ SMOLLM2_PAST = [f"past_key_values.{i}.{part}" for i in range(30) for part in ("k
 
 
 def exported_path(name: str) -> Path:
-    return FOLDER / name / "model.onnx"
+    return FOLDER / name / ("decoder_model_merged.onnx" if name == "whisper" else "model.onnx")
 
 
 def path(name: str) -> Path:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxgraph.provenance.comparison import diff
     from jaxgraph.provenance.dumps import annotate
     from jaxgraph.provenance.source_map import SourceMap
+    from jaxgraph.stateful import StatefulProgram
 
 __all__ = [
     "Error",
@@ -27,6 +28,7 @@ __all__ = [
     "PerformanceWarning",
     "Program",
     "SourceMap",
+    "StatefulProgram",
     "annotate",
     "diff",
     "load",
@@ -39,6 +41,7 @@ _HOMES = {
     "Model": "model",
     "Program": "program",
     "SourceMap": "provenance.source_map",
+    "StatefulProgram": "stateful",
     "annotate": "provenance.dumps",
     "diff": "provenance.comparison",
     "load": "model",

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import OPTION_NAMES, Compiler
+from jaxgraph.compiler.state import State
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error
@@ -20,6 +21,7 @@ from jaxgraph.ir.printer import printable
 from jaxgraph.limits import Limits, exhaustion_as_error
 from jaxgraph.program import Program
 from jaxgraph.rewrites.engine.rules import Rule
+from jaxgraph.stateful import StatefulProgram
 from jaxgraph.util import display
 from jaxgraph.util.atomic import PathLike
 from jaxgraph.util.display import shortened
@@ -138,6 +140,26 @@ class Model:
         options = self._compiler.options(given)
         compilation = self._compiler.program({} if inputs is None else inputs, dims or {}, options)
         return self._programs.setdefault(compilation, Program(compilation))
+
+    def with_state(
+        self,
+        state: Mapping[str, str | None],
+        *,
+        dims: Mapping[str, int] | None = None,
+        **compile_options: Any,
+    ) -> StatefulProgram:
+        """A program that holds some inputs on the device, and feeds them from its own outputs.
+
+        Args:
+            state: for an input's name, the output that feeds it. A `*` stands for the same text
+                in both, as in `{"past.*": "present.*"}`. An input without such an output, or with
+                None for it, keeps what it was last given.
+            dims: a size for each of the model's named dimensions, to compile that step now.
+        """
+        held = State(self._compiler, state, self._compiler.options(compile_options))
+        if dims is not None:
+            held.compile(self._compiler.signature({}, dims))
+        return StatefulProgram(held)
 
     def diagnose(
         self,

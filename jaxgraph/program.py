@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -91,18 +92,8 @@ class Program:
 
         On a mesh, the times are those of one device, not a sum over all.
         """
-        if not isinstance(runs, int) or runs < 1:
-            raise Error(f"runs must be 1 or more, not {runs!r}")
-
-        def run() -> None:
-            wait_for(self._compilation.execute(inputs, _ProfilingCaller()).values())
-
-        run()
-        events, wall_seconds = trace.record(run, runs)
-        executables = tuple(
-            stage.executable.for_profiling() for stage in self._compilation.compiled_stages()
-        )
-        return Profile(self._compilation.source_map(executables), events, wall_seconds, runs)
+        execute = functools.partial(self._compilation.execute, inputs)
+        return profile(self._compilation, execute, runs)
 
     def report(self, path: PathLike | None = None, *, profile: Profile | None = None) -> Report:
         """The explorer, which links the ONNX nodes, the IR, StableHLO and XLA's HLO.
@@ -170,6 +161,21 @@ class Program:
 
     def _text(self, text_of: Callable[[Stage], str]) -> str:
         return "\n".join(map(text_of, self._compilation.compiled_stages()))
+
+
+def profile(
+    compilation: Compilation, execute: Callable[[Caller], Mapping[str, Any]], runs: int
+) -> Profile:
+    if not isinstance(runs, int) or runs < 1:
+        raise Error(f"runs must be 1 or more, not {runs!r}")
+
+    def run() -> None:
+        wait_for(execute(_ProfilingCaller()).values())
+
+    run()
+    events, wall_seconds = trace.record(run, runs)
+    executables = tuple(stage.executable.for_profiling() for stage in compilation.compiled_stages())
+    return Profile(compilation.source_map(executables), events, wall_seconds, runs)
 
 
 class _ProfilingCaller(Caller):

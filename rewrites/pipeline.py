@@ -23,7 +23,7 @@ from jaxgraph.rewrites.simplify import (
     scales,
     shapes,
 )
-from jaxgraph.rewrites.targets import cpu, gpu, layout, precision
+from jaxgraph.rewrites.targets import cpu, gpu, layout, precision, small_weights
 
 Rules = tuple[Rule, ...]
 
@@ -136,6 +136,7 @@ PASSES = (
             quantized.integer_dot,
             # On the CPU, gathering patches and correcting zero points cost more than they save.
             Only([_GPU], quantized.integer_conv),
+            Only([_RUN, _NO_MESH, _NOT_HIGHEST], small_weights.pack_weight),
         ),
     ),
     # Before convolutions become dots, which are faster as they are.
@@ -194,6 +195,17 @@ PASSES = (
             # Compiling cuDNN's attention without a GPU stops before XLA has removed barriers.
             Only([_GPU, _NOT_HALF, _RUN], lookups.store_embedding_sum),
             Only([_GPU, _NO_MESH, _RUN], lookups.merge_maxima),
+        ),
+    ),
+    # Once the dots are merged, and have their final type.
+    Pass(
+        "slabs",
+        (
+            Only(
+                [_CPU, _RUN, _NO_MESH],
+                small_weights.weight_in_slabs,
+                small_weights.float16_dot_in_float32,
+            ),
         ),
     ),
     # Integers have no NaN for a bad index to read, and only `run` raises.

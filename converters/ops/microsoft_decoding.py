@@ -10,6 +10,7 @@ from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
 from jaxgraph.converters.ops.indexing import look_up
 from jaxgraph.errors import Error
+from jaxgraph.ir.dims import equal, same
 from jaxgraph.ir.graph import Value
 
 
@@ -87,8 +88,15 @@ def group_query_attention(
         q, k = (parts.rotate(c, each, cos, sin, rotary_interleaved) for each in (q, k))
 
     if past_key is not None and past_value is not None:
+        # The model builder names the size of a head, so an empty cache may not know it.
+        past_key, past_value = (
+            c.full((*x.shape[:2], 0, size), 0, x.dtype) if same(x.shape[2:], (0, 0)) else x
+            for x in (past_key, past_value)
+        )
         # Only a cache that grows takes its size from the data. A buffer compiles once.
-        capacity = c.scalar(c.max(total_length, max(past_key.shape[2], count)))
+        capacity = c.dim(c.max(c.max(total_length, past_key.shape[2]), count))
+        for past in (past_key, past_value):  # all layers' lengths become one variable
+            equal(past.shape[2] + count, capacity) or equal(past.shape[2], capacity)
         filled = c.reshape(cached, shape=[batch])
         k = c.append_to_cache(past_key, k, filled, capacity=capacity)
         v = c.append_to_cache(past_value, v, filled, capacity=capacity)

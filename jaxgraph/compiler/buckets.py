@@ -10,7 +10,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxgraph.compiler.build import build, build_bucket
 from jaxgraph.compiler.inputs import Interface, dimension_name
-from jaxgraph.compiler.ladders import Ladder
+from jaxgraph.compiler.ladders import FOR_BATCHES, FOR_CACHES, FOR_SIZES, Ladder
 from jaxgraph.compiler.padding import Opens, OpenStage, Padding, Place
 from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Stage, Stages, signature
 from jaxgraph.converters.importing.frontier import SIZES, Answers, DataType, Frontier, answers_key
@@ -29,6 +29,7 @@ from jaxgraph.ir import dims
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
 from jaxgraph.rewrites.padding import Bucket, pad
+from jaxgraph.rewrites.padding.caches import tie_masks
 from jaxgraph.util.cache import Cache
 
 _SITES_KEPT = 256
@@ -68,7 +69,7 @@ class OpenDimension:
 class _Site:
     """The stages at one point of a model, for one set of element types and ranks."""
 
-    first: Mapping[Place, int]
+    first: dict[Place, int] = field(default_factory=dict)  # the first sizes that were not 0
     opened: set[Place] = field(default_factory=set)
     imports: list[tuple[Hashable, OpenStage]] = field(default_factory=list)
     exact_count: int = 0
@@ -90,7 +91,7 @@ class Buckets:
 
     def __init__(self, stages: Stages, interface: Interface, ladders: Mapping[str, Ladder]) -> None:
         self.stages, self.interface = stages, interface
-        self.ladders = {k: x._replace(is_batch=interface.is_batch(k)) for k, x in ladders.items()}
+        self.ladders = {k: x._replace(default=self._default(k)) for k, x in ladders.items()}
         self._sites: Cache[_Site] = Cache(_SITES_KEPT)
         self._choices: Cache[_Choice] = Cache(_SIGNATURES_KEPT)
         self._compiled: Cache[tuple[Stage, Bucket]] = Cache(_BUCKETS_KEPT)
@@ -165,24 +166,28 @@ class Buckets:
     ) -> _Choice:
         sizes = dict[Place, int]()
         structure = _with_sizes(frontier, types, answers, sizes)
-        site = self._sites.get((frontier.key, structure), lambda: _Site(dict(sizes)))
+        site = self._sites.get((frontier.key, structure), _Site)
+        import_ = functools.partial(self._import, frontier, types, answers, opens, sizes)
         with site.lock:
+            may_grow = bool(site.first or self.stages.options.state)
+            filled = {x: size for x, size in sizes.items() if size and x not in site.first}
+            site.first |= filled
             for place, size in sizes.items():
-                if size != site.first[place] or place in opens or self._name(place) in self.ladders:
+                if (size and size != site.first[place]) or place in opens or self._is_named(place):
                     site.opened.add(place)
-            places = [x for x in sizes if x in site.opened and sizes[x] >= dims.SMALLEST_OPEN]
-            # Of variables that must be equal the first stays, and it should have the user's ladder.
-            places.sort(key=lambda place: self._name(place) not in self.ladders)
-            values = tuple(sizes.pop(place) for place in places)
-            fixed = tuple(places), tuple(sizes.values())
+            # A cache is opened at once. What is filled once, as an encoder's keys are, stays exact.
+            trial = None
+            if may_grow and filled and self._may_hold_caches(types):
+                trial = import_(self._places(filter(self._may_change, sizes), sizes))
+                site.opened.update(trial.cache_places if trial else ())
+            places = self._places(site.opened, sizes)
+            rest = dict(sizes)
+            values = tuple(map(rest.pop, places))
+            fixed = places, tuple(rest.values())
             for key, known in site.imports:
                 if key == fixed and known.guards.hold(known.dimensions.at(values)):
-                    return _Choice(
-                        weakref.ref(known), self._ranges(known.dimensions, places, values), values
-                    )
-            source = (
-                self._import(frontier, types, answers, opens, places, values) if places else None
-            )
+                    return _Choice(weakref.ref(known), self._ranges(known, values), values)
+            source = trial if trial and trial.places == places else import_(places)
             if source is None:
                 return _Choice()
             if not source.dimensions.free:
@@ -191,9 +196,22 @@ class Buckets:
                 return _Choice()
             site.imports = [*site.imports[1 - _IMPORTS_KEPT :], (fixed, source)]
             self._note_pins(source, warns=len(site.imports) == VARIANTS_BEFORE_WARNING)
-            return _Choice(
-                weakref.ref(source), self._ranges(source.dimensions, places, values), values
-            )
+            return _Choice(weakref.ref(source), self._ranges(source, values), values)
+
+    def _may_hold_caches(self, types: Mapping[str, DataType]) -> bool:
+        held = [types.get(name) for name, _ in self.stages.options.state]
+        return not held or any(isinstance(each, TensorType) and each.size for each in held)
+
+    def _may_change(self, place: Place) -> bool:
+        (name, path), axis = place
+        shape = self.interface.declared.get(name, Declared()).shape
+        return bool(path or not shape or not isinstance(shape[axis], int))
+
+    def _places(self, opened: Iterable[Place], sizes: Mapping[Place, int]) -> tuple[Place, ...]:
+        opened = set(opened)
+        places = (x for x, size in sizes.items() if x in opened and size >= dims.SMALLEST_OPEN)
+        # Of variables that must be equal the first stays, and it should have the user's ladder.
+        return tuple(sorted(places, key=lambda place: not self._is_named(place)))
 
     def _import(
         self,
@@ -201,14 +219,18 @@ class Buckets:
         types: Mapping[str, DataType],
         answers: Answers,
         opens: Opens,
-        places: list[Place],
-        sizes: tuple[int, ...],
+        all_sizes: Mapping[Place, int],
+        places: tuple[Place, ...],
     ) -> OpenStage | None:
+        if not (sizes := tuple(all_sizes[place] for place in places)):
+            return None
         dimensions, stages = dims.Dimensions(sizes), self.stages
         variables = dict(zip(places, dimensions.variables, strict=True))
         firsts: dict[Hashable, int] = {}
         for place, variable in variables.items():
             dims.equal(variable, firsts.setdefault(opens.get(place, place), variable))
+            # A name is only a hint, but under a guard it makes one variable of all layers' lengths.
+            dims.equal(variable, firsts.setdefault((self._name(place), all_sizes[place]), variable))
         types = {name: _opened(types[name], (name, ()), variables) for name in frontier.inputs}
         answers = {q: _opened_answer(x, q, variables) for q, x in answers.items()}
         try:
@@ -222,19 +244,19 @@ class Buckets:
                 after_import=stages.admit,
                 dimensions=dimensions,
             )
+            tie_masks(imported.graph, dimensions)
             if dimensions.free:  # what cannot be padded pins, which all buckets must agree on
-                pad(imported.graph, dimensions, self._ranges(dimensions, places, sizes))
+                unpinned = OpenStage(imported, dimensions, dimensions.guards, places)
+                pad(imported.graph, dimensions, self._ranges(unpinned, sizes))
         except Error:
             return None
-        return OpenStage(imported, dimensions, dimensions.guards, tuple(places))
+        return OpenStage(imported, dimensions, dimensions.guards, places)
 
-    def _ranges(
-        self, dimensions: dims.Dimensions, places: list[Place], sizes: tuple[int, ...]
-    ) -> tuple[range, ...]:
+    def _ranges(self, source: OpenStage, sizes: tuple[int, ...]) -> tuple[range, ...]:
         """Each variable's bucket, less the sizes that the guards exclude, as past a table's end."""
-        ranges = [range(0)] * len(sizes)
+        ranges, dimensions = [range(0)] * len(sizes), source.dimensions
         for i in dimensions.free:
-            bucket, (low, high) = self._ladder(places[i]).bucket(sizes[i]), dimensions.range_of(i)
+            bucket, (low, high) = self._ladder(source, i).bucket(sizes[i]), dimensions.range_of(i)
             ranges[i] = range(int(max(bucket[0], low)), int(min(bucket[-1], high)) + 1)
         return tuple(ranges)
 
@@ -260,9 +282,17 @@ class Buckets:
         shape = self.interface.declared.get(name, Declared()).shape
         return dimension_name(name, i, shape[i] if shape else None)
 
-    def _ladder(self, place: Place) -> Ladder:
-        name = self._name(place)
-        return self.ladders.get(name) or Ladder(is_batch=self.interface.is_batch(name))
+    def _is_named(self, place: Place) -> bool:
+        """Whether the user has opened it."""
+        return bool(self.ladders) and self._name(place) in self.ladders
+
+    def _default(self, name: str) -> tuple[int, ...]:
+        return FOR_BATCHES if self.interface.is_batch(name) else FOR_SIZES
+
+    def _ladder(self, source: OpenStage, variable: int) -> Ladder:
+        name = self._name(source.places[variable])
+        default = FOR_CACHES if variable in source.cache_lengths else self._default(name)
+        return self.ladders.get(name) or Ladder(default=default)
 
     def _note(self, source: OpenStage, bucket: Bucket, sizes: tuple[int, ...]) -> None:
         def report(name: str, size: int, capacities: set[int]) -> OpenDimension:
@@ -271,7 +301,7 @@ class Buckets:
             return OpenDimension(name, size, tuple(sorted(capacities)), share)
 
         for i in source.dimensions.free:
-            name, ladder = self._name(source.places[i]), self._ladder(source.places[i])
+            name, ladder = self._name(source.places[i]), self._ladder(source, i)
             capacities = self._capacities.setdefault(name, set(ladder.rungs()))
             capacities.add(bucket.ranges[i][-1])
             self._reports[name] = functools.partial(report, name, sizes[i], capacities)

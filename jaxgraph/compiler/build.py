@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxgraph.compiler.options import Options
@@ -56,6 +56,10 @@ def build(
             is_sharded=options.partitioning is not None,
         )
     after_import(stage)
+    for past, present in _fed_back(stage, options):
+        node = stage.graph.outputs[present].producer
+        if node and node.op == "append_to_cache" and node.inputs[0] is stage.graph.inputs[past]:
+            node.attrs = {**node.attrs, "clears": False}  # nobody sees a held cache's later rows
     with phase("rewrite"):
         if dimensions:
             recognize(stage.graph, options.rule_context(purpose), options.rules, dimensions)
@@ -85,7 +89,10 @@ def executable_of(
     arguments = stage.graph, options.target, store
     settings: dict[str, Any] = {"precision": options.precision, "symbols": options.symbols}
     if options.partitioning is None:
-        return Executable(*arguments, **settings)
+        inputs, outputs = stage.graph.inputs, stage.graph.outputs
+        pairs = {present: past for past, present in _fed_back(stage, options)}
+        fits = (i for j, i in sorted(pairs.items()) if inputs[i].type == outputs[j].type)
+        return Executable(*arguments, **settings, donated=[i for i in fits if inputs[i].uses])
     executable = ShardedExecutable(
         *arguments,
         partitioning=options.partitioning,
@@ -96,3 +103,11 @@ def executable_of(
     if executable.is_random and options.spans_processes and options.seed is None:
         raise Error("the model has random ops, so all processes must give the same seed=")
     return executable
+
+
+def _fed_back(stage: ImportedStage, options: Options) -> Iterator[tuple[int, int]]:
+    """The position of each held input that nothing reads later, and of its next value."""
+    positions = {name: i for i, (name, _) in enumerate(stage.inputs)} if stage.is_last else {}
+    for input, output in options.state:
+        if input in positions and isinstance(result := stage.results.get(output or ""), int):
+            yield positions[input], result

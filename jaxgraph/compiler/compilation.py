@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -36,6 +36,7 @@ _ARRAYS = (np.ndarray, jax.Array)
 
 class Compilation(ProcessLocal):
     buckets: Buckets | None = None
+    _run_loop = Run
 
     def __init__(
         self, source: SourceModel, interface: Interface, types: dict[str, DataType], stages: Stages
@@ -74,7 +75,9 @@ class Compilation(ProcessLocal):
         outputs, served = self._execute(inputs, is_awaited=False)
         if served.stage.is_last and not served.padding:
             return outputs
-        return {name: _map_tensors(self._to_device, value) for name, value in outputs.items()}
+        return {
+            name: host_arrays.map_tensors(self._to_device, value) for name, value in outputs.items()
+        }
 
     def run(self, inputs: Mapping[str, Any], buckets: Buckets | None = None) -> dict[str, Data]:
         """The outputs on the host. The later stages come from `buckets`, where those have one."""
@@ -82,7 +85,7 @@ class Compilation(ProcessLocal):
             outputs, served = self._execute(inputs, buckets=buckets)
             wait_for(outputs.values())
             to_numpy = host_arrays.ZeroCopyReader() if served.stage.is_last else host_arrays.copied
-            return {name: _map_tensors(to_numpy, x) for name, x in outputs.items()}
+            return {name: host_arrays.map_tensors(to_numpy, x) for name, x in outputs.items()}
 
     def execute(
         self,
@@ -107,9 +110,11 @@ class Compilation(ProcessLocal):
         if not is_awaited:
             values = {name: detached(value) for name, value in values.items()}
         if not served.stage.is_last:  # the host may have to read any of them
-            values = {name: _map_tensors(readable, value) for name, value in values.items()}
+            values = {
+                name: host_arrays.map_tensors(readable, value) for name, value in values.items()
+            }
         caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else Caller())
-        run = Run(self.stages, caller, is_awaited, buckets or self.buckets)
+        run = self._run_loop(self.stages, caller, is_awaited, buckets or self.buckets)
         results = run.through(served, self.start, values)
         return dict(zip(self.start.outputs, results, strict=True)), served
 
@@ -190,9 +195,3 @@ class Compilation(ProcessLocal):
             place = jax.NamedSharding(partitioning.given_mesh, jax.P())
         with jax.enable_x64(True):
             return jax.device_put(tensor, place)
-
-
-def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list):
-        return [_map_tensors(function, item) for item in value]
-    return function(value) if hasattr(value, "dtype") else value

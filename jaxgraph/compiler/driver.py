@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from jax.sharding import Mesh
@@ -35,6 +35,7 @@ from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.util.cache import Cache
 
+_Open = TypeVar("_Open", bound=OpenCompilation)
 _PROGRAMS_KEPT = 32
 OPTION_NAMES = list(inspect.signature(Options.of).parameters)[1:]
 
@@ -156,14 +157,9 @@ class Compiler(ProcessLocal):
     ) -> tuple[Compilation, Buckets | None]:
         """What `Model.run` runs these inputs with, and where its later stages come from."""
         types = types_of(values)
-
-        def make() -> OpenCompilation:
-            buckets = Buckets(self.stages(options), self.interface, self.ladders({}, options))
-            return OpenCompilation(self.source, self.interface, types, buckets)
-
         if options.buckets is None:
             return self.compile(types, options), None
-        opened = self._open.get((*types, options), make)
+        opened = self.opened(types, options, OpenCompilation)
         # A program that the user has compiled for these sizes is better, but a signature keeps
         # the one that it has.
         is_compiled = not options.buckets and _exact_key(types, options) in self._compilations
@@ -173,6 +169,15 @@ class Compiler(ProcessLocal):
                 warnings.warn(conflicts, stacklevel=3)
             return opened, opened.buckets
         return self.compile(types, options), opened.buckets
+
+    def opened(self, types: dict[str, DataType], options: Options, kind: type[_Open]) -> _Open:
+        """The one for the inputs of these names, whatever their sizes are."""
+
+        def make() -> _Open:
+            buckets = Buckets(self.stages(options), self.interface, self.ladders({}, options))
+            return kind(self.source, self.interface, types, buckets)
+
+        return cast(_Open, self._open.get((*types, options), make))
 
     def open_dimensions(self, options: Options) -> list[OpenDimension]:
         """Those that `Model.run` has met with these options."""

@@ -172,7 +172,7 @@ def _accept_tensor(name: str, data: Any, declared: Declared) -> Any:
         array = _as_array(data)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise Error(f"input {name!r} is not an array: {error}") from None
-    _check_shape(name, array.shape, declared)
+    require_shape(name, array.shape, declared)
     dtype = declared.dtype or (np.dtype(object) if array.dtype.kind in "US" else array.dtype)
     if isinstance(data, list | tuple) and array.dtype == np.float64:
         return _with_exact_integers(name, data, _converted(name, array, dtype))
@@ -249,7 +249,7 @@ def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
-def _check_shape(name: str, shape: tuple[int, ...], declared: Declared) -> None:
+def require_shape(name: str, shape: tuple[int, ...], declared: Declared) -> None:
     if declared.shape is None:
         return
     if len(shape) != len(declared.shape) or any(
@@ -267,7 +267,7 @@ def _example_type(name: str, example: Any, declared: Declared) -> DataType:
         return type_of(_accept(name, example, declared))
     if min(example, default=0) < 0:
         raise Error(f"input {name!r} cannot have the shape {list(example)}")
-    _check_shape(name, tuple(example), declared)
+    require_shape(name, tuple(example), declared)
     return _tensor_type(name, declared, example)
 
 

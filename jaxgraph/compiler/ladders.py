@@ -19,9 +19,11 @@ def _steps(octaves: range, count: int) -> tuple[int, ...]:
 
 
 # A small bucket's padding costs less than another compilation, and a large one's more.
-_DEFAULT = (8, *_steps(range(4, 8), 2), *_steps(range(8, 62), 4))  # 8 16 24 32 48 … 256 320 384 …
+FOR_SIZES = (8, *_steps(range(4, 8), 2), *_steps(range(8, 62), 4))  # 8 16 24 32 48 … 256 320 384 …
 # A few more tokens cost little beside reading the weights, but a few more examples do not.
-_FOR_BATCHES = (2, 4, 6, 8, 12, *_DEFAULT[1:])
+FOR_BATCHES = (2, 4, 6, 8, 12, *FOR_SIZES[1:])
+# A cache passes through every size, and a compilation costs as much as hundreds of steps.
+FOR_CACHES = (64, 128, 256, *_steps(range(9, 62), 2))  # … 512 768 1024 1536 …
 
 
 class Ladder(NamedTuple):
@@ -29,12 +31,12 @@ class Ladder(NamedTuple):
 
     capacities: tuple[int, ...] = ()
     sizes: range | None = None  # the only ones that a program takes
-    is_batch: bool = False
+    default: tuple[int, ...] = FOR_SIZES
 
     def bucket(self, size: int) -> range:
         """The sizes that share this one's program. The last is its capacity."""
         is_own = bool(self.capacities) and size <= self.capacities[-1]
-        rungs = self.capacities if is_own else _FOR_BATCHES if self.is_batch else _DEFAULT
+        rungs = self.capacities if is_own else self.default
         i = bisect.bisect_left(rungs, size)
         below = max(rungs[i - 1] if i else 0, 0 if is_own else max(self.capacities, default=0))
         first, last = max(below + 1, SMALLEST_OPEN), rungs[i]

@@ -39,9 +39,9 @@ class OpenCompilation(Compilation):
         return self.interface.accept(inputs, sizes_change=True)
 
     def _serve(self, values: Mapping[str, Data]) -> Served:
-        return self._serve_types(types_of(values))
+        return self.serve_types(types_of(values))
 
-    def _serve_types(self, types: Mapping[str, DataType]) -> Served:
+    def serve_types(self, types: Mapping[str, DataType]) -> Served:
         served = self.buckets.serve(self.start, types, {})
         served = served or Served(self.stages.get(self.start, types, {}))
         self.first = served.stage
@@ -70,7 +70,7 @@ class RangedCompilation(OpenCompilation):
                     f"input {name!r} is {type}, which is not within {self.signature()[name]}"
                 )
         try:
-            self._serve_types(self.types)
+            self.serve_types(self.types)
         except Error:  # the model may take only the lower part of a range
             if (types := next(filter(self._tries, self._bucket_ends({}, 2)), None)) is None:
                 raise
@@ -83,7 +83,7 @@ class RangedCompilation(OpenCompilation):
     def _tries(self, types: Mapping[str, DataType]) -> bool:
         """Whether the model takes these sizes. It need not take every combination."""
         try:
-            self._serve_types(types)
+            self.serve_types(types)
         except Error:
             return False
         return True

@@ -31,6 +31,9 @@ class Options:
     dump: Dump | None
     partitioning: Partitioning | None
     buckets: Capacities | None  # None if every signature is compiled for its exact sizes
+    state: tuple[
+        tuple[str, str | None], ...
+    ] = ()  # the held inputs, and the outputs that feed them
 
     @classmethod
     def of(

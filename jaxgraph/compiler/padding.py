@@ -6,8 +6,9 @@ Both are NumPy's work, since a slice or a pad on the device would compile for ea
 from __future__ import annotations
 
 import functools
+import math
 import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,11 +16,12 @@ import numpy as np
 
 from jaxgraph.converters.importing.context import Question
 from jaxgraph.converters.importing.frontier import SIZES, ImportedStage, Result, Slot
+from jaxgraph.converters.reading.tensors import aligned_bytes
 from jaxgraph.ir import dims
-from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.axes import Shape
 from jaxgraph.ops.registry import Array
 from jaxgraph.rewrites.padding import Bucket
+from jaxgraph.rewrites.padding.caches import cache_lengths
 
 # Where a size comes into a stage: an input's axis, or an element of a deciding value.
 Place = tuple[Slot | Question, int]
@@ -37,6 +39,16 @@ class OpenStage:
     guards: dims.Guards
     places: tuple[Place, ...]
     lock: threading.Lock = field(default_factory=threading.Lock)  # padding adds to `dimensions`
+
+    @functools.cached_property
+    def cache_lengths(self) -> set[int]:
+        return cache_lengths(self.imported.graph)
+
+    @property
+    def cache_places(self) -> list[Place]:
+        """Those that grow with a cache, as its mask does."""
+        pairs = zip(self.places, map(dims.variables_in, self.dimensions.variables), strict=True)
+        return [place for place, variables in pairs if self.cache_lengths.intersection(variables)]
 
     @functools.cached_property
     def opens(self) -> Opens:
@@ -68,43 +80,54 @@ class OpenStage:
 class Padding(NamedTuple):
     """How the calls of one signature use a bucket's executable."""
 
-    types: list[TensorType]  # of the stage's inputs, at their capacities
+    shapes: list[Shape]  # of the stage's inputs, at their capacities
     feed: list[np.ndarray]  # the further inputs, which say how much of those is true
-    crops: list[tuple[slice, ...] | None]  # for each result
+    true_shapes: list[Shape]  # of the results
     sizes: dict[str, np.ndarray]  # the results that are only shape arithmetic
     opens: Opens
+    zeroed_inputs: Container[int]
+    zeroed_outputs: Container[int]
 
     @classmethod
     def of(cls, stage: OpenStage, bucket: Bucket, size_of: dims.SizeOf) -> Padding:
         graph = stage.imported.graph
         sizes, *tables = bucket.feed(size_of)
         capacities = (bucket.shape(node.output.shape) for node in bucket.tables)
-        shapes = [(bucket.shape(v.shape), tuple(map(size_of, v.shape))) for v in graph.outputs]
         return cls(
-            [TensorType(value.dtype, bucket.shape(value.shape)) for value in graph.inputs],
+            bucket.input_shapes,
             [sizes, *map(padded, tables, capacities)],
-            [None if true == whole else tuple(map(slice, true)) for whole, true in shapes],
+            [tuple(map(size_of, value.shape)) for value in graph.outputs],
             {
                 name: np.array(list(map(size_of, elements.flat)), dtype).reshape(elements.shape)
                 for name, (elements, dtype) in stage.imported.sizes.items()
             },
             stage.opens,
+            bucket.zeroed_inputs,
+            bucket.zeroed_outputs,
         )
 
     def pad(self, arrays: Sequence[Array]) -> list[Array]:
-        return [*(padded(x, t.shape) for x, t in zip(arrays, self.types, strict=True)), *self.feed]
-
-    def crop(self, results: Sequence[Array]) -> tuple[Array, ...]:
-        pairs = zip(results, self.crops, strict=True)
-        return tuple(x if crop is None else np.asarray(x)[crop] for x, crop in pairs)
+        pairs = enumerate(zip(arrays, self.shapes, strict=True))
+        return [*(padded(x, shape, i in self.zeroed_inputs) for i, (x, shape) in pairs), *self.feed]
 
 
-def padded(array: Array, shape: Shape) -> Array:
+def cropped(array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else np.asarray(array)[tuple(map(slice, shape))]
+
+
+def padded(array: Array, shape: Shape, with_zeros: bool = False) -> Array:
     if array.shape == shape:
         return array
-    whole = blank(shape, array.dtype)
+    whole = (aligned_zeros if with_zeros else blank)(shape, array.dtype)
     whole[tuple(map(slice, array.shape))] = np.asarray(array)
     return whole
+
+
+def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """On a boundary at which JAX's CPU backend reads an array in place."""
+    zeros = aligned_bytes(math.prod(shape) * dtype.itemsize)
+    zeros[:] = 0
+    return zeros.view(dtype).reshape(shape)
 
 
 def blank(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxgraph.compiler.buckets import Buckets, Served
-from jaxgraph.compiler.padding import Opens
+from jaxgraph.compiler.padding import Opens, Padding, cropped
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.stages import Stage, Stages
 from jaxgraph.converters.fallback import host, host_loops
@@ -116,19 +116,27 @@ class Run:
             outputs = tuple(arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs)
         else:
             keys = self.stages.keys.next_keys() if stage.executable.is_random else None
-            outputs = self.caller.in_xla(stage, padding.pad(arrays) if padding else arrays, keys)
+            outputs = self.caller.in_xla(stage, self._arguments(served, arrays), keys)
         checks = imported.checks if self.reads_checks else {}
         if checks or padding or not stage.is_last:
             wait_for(outputs)
         for index, reported in checks.items():
             raise_if_failed(reported, np.asarray(readable(outputs[index])))
         if padding:
-            outputs = outputs if stage.is_empty else padding.crop(outputs)
+            outputs = outputs if stage.is_empty else self._results(stage, padding, outputs)
             values.update(padding.sizes)
         values.update(imported.strings)
         for name, result in imported.results.items():
             values[name] = gather(result, outputs)
         return {question: np.array(outputs[i]) for question, i in imported.questions.items()}
+
+    def _arguments(self, served: Served, arrays: list[Array]) -> list[Array]:
+        return served.padding.pad(arrays) if served.padding else arrays
+
+    def _results(
+        self, stage: Stage, padding: Padding, outputs: tuple[Array, ...]
+    ) -> tuple[Array, ...]:
+        return tuple(map(cropped, outputs, padding.true_shapes))
 
     def _run_on_host(self, node: HostNode, values: dict[str, Data]) -> None:
         source, limits = node.source, self.stages.dialect.limits

@@ -52,7 +52,7 @@ class Dimensions:
         self.is_structural = False
         self._atoms: list[_Atom | None] = [None] * len(sizes)  # the variables come first
         self._numbers: dict[_Atom, int] = {}
-        own = [polynomials.of_atom(index) for index in range(len(sizes))]
+        self._own = own = [polynomials.of_atom(index) for index in range(len(sizes))]
         self.replaced: dict[int, Polynomial] = {}  # variables that are known to equal another size
         self.variables: list[Any] = [Dim(self, *each) for each in zip(own, sizes, strict=True)]
         self._ranges: dict[Polynomial, tuple[float, float]] = dict.fromkeys(
@@ -73,11 +73,14 @@ class Dimensions:
 
     def at(self, sizes: Sequence[int]) -> SizeOf:
         values = dict(enumerate(sizes))
+        known = dict(zip(self._own, sizes, strict=True))
 
         def size_of(size: Any) -> int:
             if type(size) is Dim:
                 size = size._polynomial
-            return self.evaluate(size, values) if isinstance(size, tuple) else size
+            if type(size) is tuple and size not in known:
+                known[size] = self.evaluate(size, values)
+            return known[size] if type(size) is tuple else size
 
         return size_of
 
@@ -110,14 +113,15 @@ class Dimensions:
 
     def evaluate(self, polynomial: Polynomial, values: dict[int, Any]) -> Any:
         """`values` has each variable as an int, an array or a Dim, and gains the other atoms."""
-
-        def atom(index: int) -> Any:
-            if index not in values:
-                function, operands = self._atoms[index]  # type: ignore[misc]
-                values[index] = function(*(self.evaluate(each, values) for each in operands))
-            return values[index]
-
-        return sum(math.prod(map(atom, atoms), start=factor) for atoms, factor in polynomial)
+        total = 0
+        for atoms, term in polynomial:
+            for index in atoms:
+                if index not in values:
+                    function, operands = self._atoms[index]  # type: ignore[misc]
+                    values[index] = function(*(self.evaluate(each, values) for each in operands))
+                term = term * values[index]
+            total = total + term
+        return total
 
     def variables_of(self, polynomial: Polynomial) -> set[int]:
         found = set[int]()

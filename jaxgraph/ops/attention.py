@@ -13,6 +13,7 @@ from jaxgraph.ops.activation import softmax
 from jaxgraph.ops.axes import Axes, Shape, aligned, zero
 from jaxgraph.ops.elementwise import div, require_one_type, widen
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+from jaxgraph.ops.sizes import write_at
 
 
 def _attention_axes(q: Shape, k: Shape, v: Shape, *masks: Shape, **_: Any) -> Axes:
@@ -84,15 +85,23 @@ def rotary(xp: Namespace, x: Array, cos: Array, sin: Array, *, interleaved: bool
     return xp.concatenate([y.reshape(turned.shape).astype(x.dtype), rest], -1)
 
 
-@op()
-def append_to_cache(cache: Array, new: Array, lengths: Array, *, capacity: int) -> Array:
+def _cache_axes(*_: Shape, capacity: int, **attrs: Any) -> Axes:
+    return Axes(["bhpd", "bhnd", "b"], ["bhtd"], dict.fromkeys("pn"), {"t": capacity})
+
+
+@op(axes=_cache_axes)
+def append_to_cache(
+    cache: Array, new: Array, lengths: Array, *, capacity: int, clears: bool = True
+) -> Array:
     """For each batch entry: the first `lengths` rows of `cache`, then `new`, then zeros.
 
-    Both are [batch, heads, rows, size], and the result has `capacity` rows.
+    Both are [batch, heads, rows, size], and the result has `capacity` rows. Without `clears` the
+    later rows keep what they held, so that XLA can update the cache in place.
     """
-    grown = jnp.pad(cache, ((0, 0), (0, 0), (0, capacity - cache.shape[2]), (0, 0)))
-    kept = jnp.where(jnp.arange(capacity)[:, None] < lengths[:, None, None, None], grown, 0)
-    return jax.vmap(lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(kept, new, lengths, 1)
+    cache = jnp.pad(cache, ((0, 0), (0, 0), (0, capacity - cache.shape[2]), (0, 0)))
+    if clears:
+        cache = jnp.where(jnp.arange(capacity)[:, None] < lengths[:, None, None, None], cache, 0)
+    return write_at(cache, new, lengths, axis=2)
 
 
 @op()

@@ -41,6 +41,7 @@ class OpDefinition:
     product: bool = False  # it may begin or end with a dot or a convolution
     factors: slice | None = None  # the operands that it multiplies, which may be of half precision
     random: bool = False  # takes `key=`, and has the attributes `stream` and `seeded`
+    cpu_options: Mapping[str, Any] | None = None  # for XLA, which make it fast
 
     def __post_init__(self) -> None:
         if self.elementwise:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -36,3 +37,19 @@ def dynamic_slice(x: Array, start: Array, *, axis: int, size: int) -> Array:
 @op()
 def dynamic_update(x: Array, update: Array, start: Array, *, axis: int) -> Array:
     return lax.dynamic_update_slice_in_dim(x, update, start, axis, allow_negative_indices=False)
+
+
+@op()
+def write_at(x: Array, update: Array, start: Array, *, axis: int) -> Array:
+    """Like `dynamic_update`, but what overhangs is dropped, and each example may have a `start`."""
+    # Without the barrier XLA fuses the write into each reader, and copies `x` for each.
+    return lax.optimization_barrier(_written(x, update, start, axis))
+
+
+def _written(x: Array, update: Array, start: Array, axis: int) -> Array:
+    if start.size == update.shape[axis] == 1:
+        return dynamic_update(x, update, start.reshape(()), axis=axis)
+    # With an index for each outer axis, XLA need not transpose `x` to scatter into it.
+    *outer, rows = jnp.indices(update.shape[: axis + 1], start.dtype, sparse=True)
+    rows = rows + start.reshape(-1, *(1,) * axis)
+    return x.at[(*outer, rows)].set(update, mode="drop", unique_indices=True)

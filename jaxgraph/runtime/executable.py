@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import functools
@@ -21,7 +22,7 @@ from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exhaustion, exhaustion_as_error
-from jaxgraph.ops.registry import Array, is_random, onnx_semantics
+from jaxgraph.ops.registry import OPS, Array, is_random, onnx_semantics
 from jaxgraph.runtime import buffers
 from jaxgraph.runtime.lowering import Lowering, xla_options
 from jaxgraph.runtime.processes import require_own_runtime
@@ -59,7 +60,11 @@ class Dump:
 
 
 class Executable:
-    """The jitted function takes `(weights, inputs, keys)`, the first two as dicts by name."""
+    """The jitted function takes `(weights, inputs, keys, state)`, all but the keys by name.
+
+    `state` has the `donated` inputs. JAX gives each one's memory to the first result of its type
+    that has none yet.
+    """
 
     def __init__(
         self,
@@ -69,6 +74,7 @@ class Executable:
         *,
         precision: str | None = None,
         symbols: bool = True,
+        donated: Sequence[int] = (),
     ) -> None:
         self.graph, self.target, self._store = graph, target, store
         # Half precision is in the graph's types already.
@@ -76,6 +82,7 @@ class Executable:
         self.scopes = scopes.assign(graph) if symbols else {}
         self.weights = named_weights(graph)
         self.inputs = with_unique_names([(next(iter(v.tensors), "input"), v) for v in graph.inputs])
+        self._donated = [list(self.inputs)[i] for i in donated]
         self.is_random = any(map(is_random, graph))
         self.input_shardings = [target.sharding] * len(self.inputs)
         self._replicated = target.sharding
@@ -111,7 +118,13 @@ class Executable:
         platform = self.target.platform
         is_one_cpu = platform == "cpu" and self._replicated.num_devices == 1
 
-        def function(weights: dict[str, Array], inputs: dict[str, Array], keys: Array) -> Any:
+        def function(
+            weights: dict[str, Array],
+            inputs: dict[str, Array],
+            keys: Array,
+            state: dict[str, Array],
+        ) -> Any:
+            inputs = inputs | state
             arrays = {constant: weights[name] for name, constant in self.weights.items()}
             lowering = Lowering(arrays, self.scopes, platform, in_sections=is_one_cpu)
             if keys is not None:
@@ -119,17 +132,25 @@ class Executable:
             return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)
 
         function.__name__ = self.name
-        jitted = jax.jit(function, out_shardings=self._out_sharding)
-        inputs = zip(self.inputs.items(), self.input_shardings, strict=True)
+        jitted = jax.jit(function, out_shardings=self._out_sharding, donate_argnums=3)
+        types = (value.type for value in self.inputs.values())
+        inputs = list(map(abstract, types, self.input_shardings))
         with self.tracing():
             return jitted.lower(
                 {
                     name: abstract(c.type, self.weight_sharding(c))
                     for name, c in self.weights.items()
                 },
-                {name: abstract(value.type, sharding) for (name, value), sharding in inputs},
-                abstract(_KEYS, self._replicated) if self.is_random else None,
+                *self._arguments(
+                    inputs, abstract(_KEYS, self._replicated) if self.is_random else None
+                ),
             )
+
+    def _arguments(self, inputs: Sequence[Array], keys: Array) -> tuple[Any, ...]:
+        named = dict(zip(self.inputs, inputs, strict=True))
+        # JAX would sort a plain dict.
+        state = collections.OrderedDict([(name, named.pop(name)) for name in self._donated])
+        return named, keys, state or {}
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -155,6 +176,8 @@ class Executable:
         options = xla_options(self.target.platform) | options
         if self.target.platform == "cpu":
             buffers.require_cpu_can_index(self.graph)
+            for op in {node.op for node in self.graph.walk()} & OPS.keys():
+                options |= OPS[op].cpu_options or {}
         if any(node.op == "cudnn_attention" for node in self.graph.walk()):
             options |= self.target.fused_attention.options
         with self._refusals(), onnx_semantics():
@@ -200,10 +223,10 @@ class Executable:
         is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         with jax.enable_x64(True), jax.disable_jit(False) if is_disabled else _NOTHING:
             try:
-                return compiled(weights, dict(zip(self.inputs, inputs, strict=True)), keys)
+                return compiled(weights, *self._arguments(inputs, keys))
             except (ValueError, TypeError):  # an input lies elsewhere: too rare to check for
                 placed = self._placed(inputs)
-            return compiled(weights, dict(zip(self.inputs, placed, strict=True)), keys)
+            return compiled(weights, *self._arguments(placed, keys))
 
     def _placed(self, inputs: Sequence[Array]) -> list[Array]:
         return [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,6 +11,12 @@ import numpy as np
 from jaxgraph.runtime.sharded import readable
 
 _WORTH_TAKING = 1 << 16  # bytes
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    return function(value) if hasattr(value, "dtype") else value
 
 
 def copied(tensor: Any) -> np.ndarray:
@@ -22,8 +29,8 @@ class ZeroCopyReader:
     XLA gives each result a buffer of its own, even one that equals an argument or another result.
     """
 
-    def __init__(self) -> None:
-        self._taken: set[int] = set()  # two ONNX outputs may be one result
+    def __init__(self, spared: Iterable[int] = ()) -> None:
+        self._taken = set(spared)  # by id. Two ONNX outputs may be one result.
 
     def __call__(self, tensor: Any) -> np.ndarray:
         is_large = isinstance(tensor, jax.Array) and tensor.nbytes >= _WORTH_TAKING

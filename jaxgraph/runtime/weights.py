@@ -53,7 +53,7 @@ class WeightStore:
                 # Under a user's `jit`, the store would otherwise keep a tracer.
                 with jax.enable_x64(True), jax.core.eval_context():
                     content = _in_order(evaluate(weight))
-                    self._arrays[weight.digest, place] = array = _put(content, place)
+                    self._arrays[weight.digest, place] = array = put(content, place)
                 if getattr(place, "platform", None) == "cpu":
                     _free_first_layout(weight, array)
             return array
@@ -82,7 +82,7 @@ def _free_first_layout(weight: Constant, array: jax.Array) -> None:
                 owner.madvise(mmap.MADV_DONTNEED)  # external data; what is still read comes back
 
 
-def _put(content: np.ndarray, place: Any) -> jax.Array:
+def put(content: np.ndarray, place: Any) -> jax.Array:
     if isinstance(place, jax.sharding.Sharding):
         # Each process takes its own parts. `device_put` would first compare the processes' copies.
         return jax.make_array_from_callback(content.shape, place, content.__getitem__)

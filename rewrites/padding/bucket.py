@@ -23,10 +23,18 @@ class Bucket:
         self.scalars: dict[Polynomial, int] = {}  # the sizes that the graph reads, by position
         self.guards = dimensions.guards
         self.tables: list[Node] = []
+        self.input_shapes: list[tuple[int, ...]] = []
+        self.zeroed_inputs: set[int] = set()  # by position: their padding must be zeros
+        self.zeroed_outputs: set[int] = set()
         self._capacities: dict[Polynomial, int] = {}
 
+    def reserve(self, size: int, capacity: int) -> None:
+        """Gives an open size more room than it needs, before any shape depends on it."""
+        if polynomial := dims.open_polynomial(size):
+            self._capacities[polynomial] = max(self.capacity(size), capacity)
+
     def capacity(self, size: int) -> int:
-        """The largest value of a size in this bucket."""
+        """The largest value of a size in this bucket, or what is reserved for it."""
         if (polynomial := dims.open_polynomial(size)) is None:
             return dims.value_of(size)
         if polynomial not in self._capacities:

@@ -47,6 +47,11 @@ def reshape(p: Padder, node: Node) -> Value:
 def concat(p: Padder, node: Node) -> Value:
     """Each part that follows padding is written again, where the true elements end."""
     parts, axis = p.operands(node), node.attrs["axis"]
+    has_room = parts[0].shape[axis] == p.capacity(node.output.shape[axis])
+    if len(parts) == 2 and parts[0] in p.zeroed and has_room:
+        start = p.size(node.inputs[0].shape[axis])
+        p.zeroed.add(y := p.write_at(parts[0], _zeroed(p, node.inputs[1]), start, axis=axis))
+        return y
     y = p.concat(*parts, axis=axis)
     starts = itertools.accumulate((value.shape[axis] for value in node.inputs), initial=0)
     for part, start in zip(parts, starts, strict=False):
@@ -54,6 +59,20 @@ def concat(p: Padder, node: Node) -> Value:
             y = p.fit_axis(y, axis, max(y.shape[axis], p.capacity(start) + part.shape[axis]))
             y = p.dynamic_update(y, part, p.size(start), axis=axis)
     return y
+
+
+@pads("append_to_cache")
+def append_to_cache(p: Padder, node: Node) -> Value:
+    cache, _, lengths = p.operands(node)
+    cache = p.fit(cache, node.output.shape)
+    y = p.again(node, cache, _zeroed(p, node.inputs[1]), lengths)
+    if cache in p.zeroed:
+        p.zeroed.add(y)
+    return y
+
+
+def _zeroed(p: Padder, value: Value) -> Value:
+    return p.masked(p[value], dict(enumerate(value.shape)), np.zeros((), value.dtype))
 
 
 def _window(p: Padder, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:

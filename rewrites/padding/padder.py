@@ -21,6 +21,7 @@ from jaxgraph.ops.builder import Builder, Operand
 from jaxgraph.ops.open_shapes import axes_of, has_dims, label_sizes, labelled
 from jaxgraph.ops.registry import as_tuple
 from jaxgraph.rewrites.padding.bucket import Bucket
+from jaxgraph.rewrites.padding.caches import caches_of
 from jaxgraph.rewrites.padding.reshaping import Factors, regroup
 
 # It returns the padded results, or None if the op's axes say all there is to know of this node.
@@ -45,10 +46,16 @@ def pad(graph: Graph, dimensions: dims.Dimensions, ranges: Sequence[range]) -> t
     """The graph's inputs are followed by those of `Bucket.feed`."""
     while True:
         bucket, sizes_inputs = Bucket(dimensions, ranges), list[Value]()
+        padder, caches = Padder(Graph(graph.ledger.copy()), bucket, sizes_inputs), caches_of(graph)
+        for past, present, axis in caches:  # with one capacity for both, it grows in place
+            bucket.reserve(past.shape[axis], bucket.capacity(present.shape[axis]))
+            bucket.zeroed_inputs.add(graph.inputs.index(past))
         try:
-            padded = Padder(Graph(graph.ledger.copy()), bucket, sizes_inputs).copy(graph)
+            padded = padder.copy(graph)
         except _Pinned:
             continue
+        bucket.input_shapes = [value.shape for value in padded.inputs[: len(graph.inputs)]]
+        bucket.zeroed_outputs = {i for i, x in enumerate(padded.outputs) if x in padder.zeroed}
         for value in sizes_inputs:
             value.type = TensorType(np.int64, [max(len(bucket.scalars), 1)])
         bucket.guards = dimensions.guards
@@ -74,11 +81,14 @@ class Padder(Builder):
         self._merged: dict[Value, tuple[Value, Factors]] = {}
         self._made: dict[Hashable, Value] = {}
         self.sized: set[Value] = set()  # the source's values that no input of its graph decides
+        self.zeroed: set[Value] = set()  # the padded values whose padding is all zeros
 
     def copy(self, source: Graph, results: Sequence[Shape] = ()) -> Graph:
         """`results` are the shapes that the owner of a body expects of its first outputs."""
         for value in source.inputs:
             self._define(value, self.graph.add_input(self.type_of(value)))
+        if not self.is_body:
+            self.zeroed.update(self.graph.inputs[i] for i in self.bucket.zeroed_inputs)
         self.sizes_input = self.graph.add_input(TensorType(np.int64, [2**31 - 1]), "sizes")
         self._sizes_inputs.append(self.sizes_input)
         for node in source:
@@ -203,6 +213,8 @@ class Padder(Builder):
 
     def masked(self, x: Value, sizes: Mapping[int, int], fill: Operand) -> Value:
         """`x` with `fill` beyond the true size of each of these axes."""
+        if x in self.zeroed and not isinstance(fill, Value) and fill == 0:
+            return x
         for axis, size in sizes.items():
             if is_open(size):
                 x = x if x.shape[axis] == 1 else self.fit_axis(x, axis, size)

@@ -1,0 +1,120 @@
+"""Which outputs of a model feed which inputs, and what those inputs are before the first step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgraph.converters.reading.source import Declared, SourceGraph
+from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ops.axes import Shape
+
+
+class Pair(NamedTuple):
+    input: str
+    output: str | None  # None for an input that is set once
+    declared: Declared
+    result: Declared
+    placeholders: frozenset[Shape]  # results that stand for "unchanged"
+
+    def first_shapes(self, sizes: Mapping[str, int], batch: int) -> tuple[Shape, Shape]:
+        """Two guesses, given the other inputs' sizes. An axis that those leave open is empty.
+
+        If they decide none, the batch axis may be unnamed. It is then the first of several open
+        axes, and in the second guess the first in any case.
+        """
+        if self.declared.shape is None or self.declared.dtype is None or self.output is None:
+            raise Error(f"the state {self.input!r} ({self.declared}) must be given once")
+        results = self.result.shape or self.declared.shape
+        shape: list[int | None] = []
+        for dim, after in zip(self.declared.shape, results, strict=True):
+            grows = isinstance(after, str) and after != dim and after not in sizes and bool(shape)
+            shape.append(dim if isinstance(dim, int) else None if grows else sizes.get(dim or ""))
+        empty = tuple(size or 0 for size in shape)
+        if None not in shape or any(dim in sizes for dim in self.declared.shape):
+            return empty, empty
+        first = shape.index(None)
+        batched = (*empty[:first], batch, *empty[first + 1 :])
+        return batched if shape.count(None) > 1 else empty, batched
+
+
+def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None]) -> list[Pair]:
+    if not isinstance(patterns, Mapping) or not patterns:
+        raise Error(f"the state must map names of inputs to those of outputs, not {patterns!r}")
+    results = dict(zip(graph.outputs, graph.output_types, strict=True))
+    found: dict[str, str | None] = {}
+    for pattern, template in patterns.items():
+        for input, output in _matches(graph, pattern, template):
+            if input in found or (output and output in found.values()):
+                raise Error(f"the state's patterns pair {input!r} or {output!r} twice")
+            found[input] = output
+    placeholders = dict(_placeholders(graph))
+    pairs = [
+        Pair(
+            input,
+            output,
+            graph.inputs[input],
+            results.get(output or "", Declared()),
+            placeholders.get(output or "", frozenset()),
+        )
+        for input, output in found.items()
+    ]
+    for pair in pairs:
+        _require_fit(pair)
+    return pairs
+
+
+def _matches(
+    graph: SourceGraph, pattern: str, template: str | None
+) -> list[tuple[str, str | None]]:
+    """Each `*` of the template stands for what the same one of the pattern has matched."""
+    if not (isinstance(pattern, str) and isinstance(template, str | None)):
+        raise Error(f"the state maps names to names, not {pattern!r} to {template!r}")
+    if template is not None and template.count("*") != pattern.count("*"):
+        raise Error(f"the state's patterns {pattern!r} and {template!r} need as many * each")
+    expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    matches = [match for name in graph.inputs if (match := expression.fullmatch(name))]
+    if not matches:
+        hint = did_you_mean(pattern, graph.inputs)
+        raise Error(f"the state's pattern {pattern!r} matches no input.{hint}")
+    if template is None:
+        return [(match[0], None) for match in matches]
+    pieces = template.split("*")
+    names = ["".join(map(str.__add__, pieces, [*match.groups(), ""])) for match in matches]
+    if set(names).isdisjoint(graph.outputs):
+        raise Error(
+            f"the state's pattern {template!r} matches no output: the input {matches[0][0]!r} "
+            f"would be fed by {names[0]!r}.{did_you_mean(names[0], graph.outputs)}"
+        )
+    pairs = zip(matches, names, strict=True)
+    return [(match[0], name if name in graph.outputs else None) for match, name in pairs]
+
+
+def _require_fit(pair: Pair) -> None:
+    a, b = pair.declared, pair.result
+    if a.kind != "tensor" or a.dtype == np.object_:
+        raise Error(f"the input {pair.input!r} is {a}, and only a numeric tensor can be a state")
+    fits = b.kind == "tensor" and (a.dtype is None or b.dtype is None or a.dtype == b.dtype)
+    if fits and a.shape is not None and b.shape is not None:
+        sizes = zip(a.shape, b.shape, strict=False)
+        differ = any(isinstance(m, int) and isinstance(n, int) and m != n for m, n in sizes)
+        fits = len(a.shape) == len(b.shape) and not differ
+    if not fits:
+        raise Error(f"the output {pair.output!r} is {b}, and cannot feed {pair.input!r}, a {a}")
+
+
+def _placeholders(graph: SourceGraph) -> Iterator[tuple[str, frozenset[Shape]]]:
+    """The empty constants that a branch returns for what only the other branch computes."""
+    for node in (node for node in graph.nodes if node.op_type == "If"):
+        found: list[set[Shape]] = [set() for _ in node.outputs]
+        for branch in node.subgraphs:
+            constants = {name: getattr(x, "array", x) for name, x in branch.constants.items()}
+            made = (each for each in branch.nodes if each.op_type == "Constant")
+            constants |= {each.outputs[0]: each.attrs.get("value") for each in made}
+            for shapes, name in zip(found, branch.outputs, strict=False):
+                if isinstance(array := constants.get(name), np.ndarray) and not array.size:
+                    shapes.add(array.shape)
+        yield from zip(node.outputs, map(frozenset, found), strict=True)

@@ -1,0 +1,141 @@
+"""Products with weights that stay as small as they are stored: 2- to 8-bit codes, or 16-bit floats.
+
+A product with few rows is bound by reading its weight, and XLA's CPU dot would first widen that in
+memory. So it is written as *slabs*: sixteen rows of the weight, each times its element of `x`, are
+added up in one elementwise kernel, and only those partial sums are stored and reduced.
+
+Codes lie in int32 *words* of the shape [depth / codes in a word, columns], the first one lowest.
+`scales` and `zeros` broadcast to [blocks, columns].
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+SLAB = 16  # 32 rows gain a tenth, and take three times as long to compile
+_CACHED_SUMS = 1 << 18  # elements. Where there would be more, a higher slab is worth its time.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# The default schedule widens all weights first, since nothing that they depend on is pending.
+_ONE_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
+
+def _traced_once(function: _Function) -> _Function:
+    """A slab has hundreds of primitives, and a model's layers have only a few shapes."""
+    jitted = jax.jit(
+        jax.disable_jit()(function), static_argnames=_attributes(function), inline=True
+    )
+    return cast(_Function, functools.wraps(function)(jax.disable_jit(False)(jitted)))
+
+
+def _attributes(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+
+
+@op(product=True, cpu_options=_WIDE_VECTORS)
+@_traced_once
+def slab_matmul(x: Array, weight: Array, *, float32_result: bool = False) -> Array:
+    """`x @ weight`. For int8 the result is int32, and exact: a slab's sum fits float32."""
+    depth, columns = weight.shape
+    height = _height(depth, weight.size)
+    slabs, factors = weight.reshape(-1, height, columns), _factors(x, depth // height, height)
+    sums = _sum(slabs[:, i].astype(np.float32) * factor for i, factor in enumerate(factors))
+    if weight.dtype == np.int8:
+        return _total(sums.astype(np.int32), x)
+    return _total(sums, x).astype(np.float32 if float32_result else x.dtype)
+
+
+@op(product=True, cpu_options=_WIDE_VECTORS)
+@_traced_once
+def packed_slab_matmul(
+    x: Array, words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int
+) -> Array:
+    """`x @ unpack_words(...)`, for few rows on the CPU."""
+    depth, per_word = x.shape[-1], 32 // bits
+    height = _height(depth // blocks, depth * words.shape[1])
+    layout = (blocks, depth // blocks // height)
+    slabs, factors = words.reshape(*layout, height // per_word, -1), _factors(x, *layout, height)
+
+    def term(i: int, factor: Array) -> Array:
+        word, shift = slabs[:, :, i // per_word], i % per_word * bits
+        if shift + bits == 32:
+            return lax.shift_right_logical(word, np.int32(shift)).astype(np.float32) * factor
+        # The code stays where it lies, and the factor, which is one number, makes up for that.
+        return (word & (2**bits - 1 << shift)).astype(np.float32) * (factor * 2.0**-shift)
+
+    scales, zeros = (each.astype(np.float32)[:, None] for each in (scales, zeros))
+    sums = (_sum(map(term, range(height), factors)) - zeros * _sum(factors)) * scales
+    return _total(sums.reshape(len(sums), -1, words.shape[1]), x).astype(x.dtype)
+
+
+@op(product=True)
+def packed_reduce_matmul(
+    x: Array, words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int
+) -> Array:
+    """The same for a GPU, where a product and a sum are one kernel that stores no matrix."""
+    weight = _dequantized(words, scales, zeros, bits, blocks)
+    return (x.astype(np.float32)[..., None] * weight).sum(-2).astype(x.dtype)
+
+
+@op(cpu_options=_ONE_AT_A_TIME)
+def unpack_words(
+    words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int, to: np.dtype
+) -> Array:
+    """The matrix `(codes - zeros) * scales`, made anew in each run."""
+    return _dequantized(words, scales, zeros, bits, blocks).astype(to)
+
+
+@op(cpu_options=_ONE_AT_A_TIME)
+def widen_weight(weight: Array) -> Array:
+    """The weight in float32, made anew in each run."""
+    return lax.optimization_barrier(weight.astype(np.float32))
+
+
+@portable_op()
+def pack_words(xp: Namespace, codes: Array, *, bits: int, offset: int) -> Array:
+    """Words of `codes + offset`, along the last axis."""
+    codes = (codes.astype(np.int16) + offset if offset else codes).astype(np.uint8)
+    per_byte = 8 // bits
+    packed = _sum(codes[:, i::per_byte] << i * bits for i in range(per_byte))
+    return packed.reshape(-1).view(np.int32).reshape(len(codes), -1)
+
+
+def _dequantized(words: Array, scales: Array, zeros: Array, bits: int, blocks: int) -> Array:
+    columns, shifts = words.shape[1], np.arange(0, 32, bits, dtype=np.int32)[:, None]
+    codes = (words.reshape(blocks, -1, 1, columns) >> shifts) & (2**bits - 1)
+    scales, zeros = (each.astype(np.float32)[:, None, None] for each in (scales, zeros))
+    return ((codes.astype(np.float32) - zeros) * scales).reshape(-1, columns)
+
+
+def _height(block: int, size: int) -> int:
+    return math.gcd(block, SLAB if size <= SLAB * _CACHED_SUMS else 4 * SLAB)
+
+
+def _factors(x: Array, *layout: int) -> list[Array]:
+    """For each row of a slab, its elements of `x`. The barrier keeps their making out of it."""
+    rows = lax.optimization_barrier(x.astype(np.float32).reshape(-1, *layout))
+    return [lax.slice_in_dim(rows, i, i + 1, axis=-1) for i in range(layout[-1])]
+
+
+def _sum(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _total(sums: Array, x: Array) -> Array:
+    """Fused into the reduction, the slabs would not be vectorized."""
+    total = jnp.sum(lax.optimization_barrier(sums), 1, sums.dtype)
+    return lax.optimization_barrier(total).reshape(*x.shape[:-1], -1)
