@@ -12,6 +12,7 @@ from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.util import display as _display
 
 if TYPE_CHECKING:
+    from jaxgraph.inference_session import InferenceSession
     from jaxgraph.interop.write_weights import write_weights
     from jaxgraph.limits import Limits
     from jaxgraph.model import Model, load
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Error",
+    "InferenceSession",
     "Limits",
     "Model",
     "PerformanceWarning",
@@ -37,6 +39,7 @@ __all__ = [
 
 # Imported on first use, so that the command's help does not wait for JAX.
 _HOMES = {
+    "InferenceSession": "inference_session",
     "Limits": "limits",
     "Model": "model",
     "Program": "program",

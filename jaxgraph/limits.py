@@ -24,11 +24,13 @@ class Limits:
         nodes: ONNX nodes, with those of subgraphs and those that inlining makes.
         nesting: levels of subgraphs and function calls.
         bytes: the size of one tensor, and of the buffer that XLA plans for intermediate results.
+        cache_bytes: the size of all entries in `cache_dir`.
     """
 
     nodes: int = 1_000_000
     nesting: int = 64
     bytes: int = 256 * 2**30
+    cache_bytes: int = 2**30
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

@@ -37,14 +37,16 @@ def load(
     *,
     custom_ops: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
     limits: Limits | None = None,
+    cache_dir: PathLike | None = None,
 ) -> Model:
     """Read a model from a path, from bytes or from an `onnx.ModelProto`. Compiles nothing.
 
     `custom_ops` maps (domain, op type) to a JAX function, which gets the node's inputs by position
     and its attributes by keyword. It takes the place of any other definition of that op.
-    `limits` says how much the model may ask for.
+    `limits` says how much the model may ask for. `cache_dir` is a folder in which compiled
+    programs and tuning outlive the process. It holds machine code, so only you may write to it.
     """
-    return Model(Compiler(source, custom_ops, limits))
+    return Model(Compiler(source, custom_ops, limits, cache_dir))
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,7 @@ _TYPES = {
     "q": _BYTES,
     "Q": (*_BYTES, *_FLOAT8, "float4_e2m1fn", "int4", "uint4", "int16", "uint16", "int32"),
     "c": (*_FLOATS, *_BYTES, *_FLOAT8),  # may or may not be quantized
+    "s": (*_FLOATS, *_FLOAT8, "float8_e8m0fnu"),  # a scale
     "n": (*_FLOATS, "int32", "int64", "uint32", "uint64"),
 }
 
@@ -183,6 +184,7 @@ _INPUTS = {
     "Affine": "f",
     "Attention": "fffiffi",
     "BiasGelu": "ff",
+    "CausalConvWithState": "ffff",
     "Crop": "f",
     "DequantizeLinear": "QfQ",
     "DynamicQuantizeLSTM": "fqqfiffffqfq",
@@ -203,6 +205,9 @@ _INPUTS = {
     "MeanVarianceNormalization": "f",
     "MultiHeadAttention": "ffffifffii",
     "ParametricSoftplus": "f",
+    "LinearAttention": "ffffff",
+    "MoE": "ffffffff",
+    "QMoE": "ffQsfQsfQsfQQQfffffss",
     "QAttention": "qqfffiqqf",
     "QEmbedLayerNormalization": "iiqqqqqifffffqqqqq",
     "QGemm": "qfqqfqifq",

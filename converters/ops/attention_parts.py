@@ -94,6 +94,14 @@ def masked(
     return c.where(functools.reduce(c.and_, conditions), kept, -np.inf)
 
 
+def for_all_keys(c: Context, bias: Value, count: int) -> Value:
+    """The bias covers the tokens so far, which may be fewer than the cache has room for."""
+    c.require(bias.rank == 4, f"the attention bias {bias.type} must have four axes")
+    if bias.shape[3] >= count:
+        return part(c, bias, 3, 0, count)
+    return c.concat(bias, c.full((*bias.shape[:3], count - bias.shape[3]), 0, bias.dtype), axis=3)
+
+
 def rotate(c: Context, x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """`cos` and `sin` are [batch or 1, sequence, pairs]."""
     fits = (

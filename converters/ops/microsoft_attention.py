@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxgraph.converters.importing.context import Context
+from jaxgraph.converters.importing.index_checks import require_in_range
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.converters.ops import attention_parts as parts
 from jaxgraph.ir.graph import Value
@@ -98,7 +99,6 @@ def multi_head_attention(
     scale: float = 0.0,
     mask_filter_value: float = _FILTER_VALUE,
 ) -> tuple[Value, ...]:
-    _refuse(c, past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None:
         q, k, v = _unstack_heads(c, query, 3)
     else:
@@ -116,6 +116,32 @@ def multi_head_attention(
     # ONNX Runtime has no one way to align such a mask: its CPU kernel frees the last query only.
     is_aligned = not unidirectional or q.shape[2] in (1, k.shape[2])
     c.require(is_aligned, "unidirectional needs as many new keys as queries, or a single query")
+    if past_sequence_length is not None and past_key is not None and past_value is not None:
+        c.require(not c.wants(3), "the scores are not supported with past_sequence_length")
+        filled = parts.per_batch(c, past_sequence_length, 1)
+        room = past_key.shape[2] - k.shape[2] + 1
+        require_in_range(c, past_sequence_length, room, "position")
+        total_bias = _buffer_bias(
+            c,
+            q,
+            k,
+            past_key.shape[2],
+            filled,
+            attention_bias,
+            mask,
+            mask_filter_value,
+            unidirectional,
+        )
+        lengths = c.broadcast(c.reshape(filled, shape=[1]), shape=q.shape[:1])
+        pairs = (past_key, k), (past_value, v)
+        k, v = (c.append_to_cache(*x, lengths, capacity=past_key.shape[2]) for x in pairs)
+        keys, values = (_of_beams(c, x, cache_indirection, filled) for x in (k, v))
+        return _attend(c, q, keys, values, total_bias, scale), k, v
+    # Without a past, as in cross attention, ONNX Runtime ignores the length and the beams.
+    c.require(
+        cache_indirection is None or past_key is None,
+        "cache_indirection needs past_sequence_length",
+    )
     k, v = parts.with_past(c, k, v, past_key, past_value)
     total_bias = _bias(c, q, k, attention_bias, mask, mask_filter_value, unidirectional)
     y = _attend(c, q, k, v, total_bias, scale)
@@ -125,6 +151,52 @@ def multi_head_attention(
     if total_bias is not None:
         scores = c.add(scores, c.as_type(total_bias, q.dtype))
     return y, k, v, scores
+
+
+def _buffer_bias(
+    c: Context,
+    q: Value,
+    new: Value,
+    capacity: int,
+    filled: Value,
+    attention_bias: Value | None,
+    mask: Value | None,
+    filter_value: float,
+    is_causal: int,
+) -> Value | None:
+    """For a cache that holds `filled` keys and then the `new` ones. A mask may end with those."""
+    bias = attention_bias and parts.for_all_keys(c, c.as_type(attention_bias, np.float32), capacity)
+    if mask is not None:
+        allowed = _allowed(
+            c, mask, q.shape[0], q.shape[2], mask.shape[-1] if mask.rank > 1 else capacity
+        )
+        filtered = c.where(allowed, np.float32(0), np.float32(filter_value))
+        if filtered.rank:
+            bias = _biased(c, parts.for_all_keys(c, filtered, capacity), bias)
+    keys = parts.key_positions(c, capacity)
+    conditions = [c.less(keys, c.add(filled, new.shape[2]))]
+    if is_causal and q.shape[2] > 1:
+        conditions.append(c.less_equal(keys, parts.query_positions(c, q.shape[2], filled)))
+    return parts.masked(c, bias, conditions, np.dtype(np.float32))
+
+
+def _of_beams(c: Context, cache: Value, indirection: Value | None, filled: Value) -> Value:
+    """Each earlier row from the beam that `indirection`, [batch, beams, rows], names for it."""
+    if indirection is None:
+        return cache
+    entries, _, rows, _ = cache.shape
+    fits = indirection.rank == 3 and indirection.shape[2] == rows
+    fits = fits and indirection.shape[0] * indirection.shape[1] == entries
+    c.require(fits, f"the beams {indirection.type} do not fit the cache {cache.type}")
+    if (beams := indirection.shape[1]) == 1:
+        return cache
+    own = c.reshape(c.iota(size=entries, dtype=np.int32), shape=(entries, 1, 1, 1))
+    named = c.reshape(c.as_type(indirection, np.int32), shape=(entries, 1, rows, 1))
+    is_earlier = c.less(c.reshape(parts.key_positions(c, rows), shape=(rows, 1)), filled)
+    beam = c.where(is_earlier, named, c.mod(own, beams))
+    require_in_range(c, beam, beams, "position")
+    sources = c.add(c.sub(own, c.mod(own, beams)), beam)
+    return c.gather_elements(cache, c.broadcast(sources, shape=cache.shape), axis=0)
 
 
 def _refuse(c: Context, **features: Value | int | None) -> None:

@@ -12,7 +12,7 @@ from jaxgraph.converters.ops.quantization import zero_point_of
 from jaxgraph.ir.graph import Value
 
 
-def _unpacked(c: Context, x: Value, bits: int, count: int) -> Value:
+def unpacked(c: Context, x: Value, bits: int, count: int) -> Value:
     """The first `count` codes in each row of bytes."""
     c.require(bits in (2, 4, 8), f"bits={bits} is not supported")
     fits = x.dtype == np.uint8 and x.shape[-1] == -(-count * bits // 8)
@@ -62,7 +62,7 @@ def _weights(
 ) -> Value:
     """Dequantized, as (columns, depth)."""
     blocks = -(-depth // block_size)
-    codes = _unpacked(c, c.reshaped(packed, (columns, blocks, -1)), bits, block_size)
+    codes = unpacked(c, c.reshaped(packed, (columns, blocks, -1)), bits, block_size)
     if block_of is not None:  # each element names its block
         codes = _first_columns(c, c.reshape(codes, shape=(columns, -1)), depth)
         block_of = _first_columns(c, c.reshape(block_of, shape=(1, -1)), depth)
@@ -79,7 +79,7 @@ def _weights(
     elif zero_points.type.is_float:
         codes, zero_points = c.cast(codes, to=zero_points.dtype), spread(zero_points)
     else:
-        zero_points = spread(_unpacked(c, c.reshaped(zero_points, (columns, -1)), bits, blocks))
+        zero_points = spread(unpacked(c, c.reshaped(zero_points, (columns, -1)), bits, blocks))
     weights = c.dequantize(codes, spread(scales), zero_points, to=scales.dtype)
     return _first_columns(c, c.reshape(weights, shape=(columns, -1)), depth)
 
@@ -125,7 +125,7 @@ def matmul_bnb4(
     def first(x: Value, size: int) -> Value:
         return _first_columns(c, c.reshape(x, shape=(1, -1)), size)
 
-    codes = c.flip(_unpacked(c, c.reshape(b, shape=(-1, 1)), 4, 2), axes=[1])
+    codes = c.flip(unpacked(c, c.reshape(b, shape=(-1, 1)), 4, 2), axes=[1])
     levels = c.gather(c.literal(_BNB4_LEVELS[quant_type], a.dtype), first(codes, count), axis=0)
     scales = c.repeat(first(peaks, blocks), axis=1, count=min(block_size, count))
     weights = c.reshape(c.mul(levels, first(scales, count)), shape=(N, K))
@@ -167,7 +167,7 @@ def gather_block_quantized(
 
     def pick(x: Value, positions: Value, count: int) -> Value:
         x = c.gather(x, positions, axis=gathered)
-        return _unpacked(c, x, bits, count) if is_packed and x.dtype == np.uint8 else x
+        return unpacked(c, x, bits, count) if is_packed and x.dtype == np.uint8 else x
 
     def pick_parameter(x: Value) -> Value:
         if gathered == blocked:

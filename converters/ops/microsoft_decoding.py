@@ -64,6 +64,12 @@ def group_query_attention(
     c.require((past_key is None) == (past_value is None), "needs both past keys and past values")
     q, k, v = _heads(c, query, key, value, num_heads, kv_num_heads)
     batch, _, count, size = q.shape
+    is_shared = k.shape[2] == 0 and count > 0  # it reads the cache that another layer has written
+    if is_shared and past_key is not None and past_value is not None:
+        k, v, past_key, past_value, k_norm_weight = past_key, past_value, None, None, None
+        parts.require_heads_fit(c, q, k, v)
+    else:
+        c.require(count == k.shape[2], f"needs a key for each query of {q.type}, not {k.type}")
     if q_norm_weight is not None:
         q = c.rms_norm(q, q_norm_weight, axes=[3], epsilon=q_norm_epsilon or qk_norm_epsilon)
     if k_norm_weight is not None:
@@ -85,7 +91,8 @@ def group_query_attention(
         checked = seqlens_k if position_ids is None else positions
         require_in_range(c, checked, cos.shape[0], "position")
         cos, sin = (c.gather(table, positions, axis=0) for table in (cos, sin))
-        q, k = (parts.rotate(c, each, cos, sin, rotary_interleaved) for each in (q, k))
+        q = parts.rotate(c, q, cos, sin, rotary_interleaved)
+        k = k if is_shared else parts.rotate(c, k, cos, sin, rotary_interleaved)
 
     if past_key is not None and past_value is not None:
         # The model builder names the size of a head, so an empty cache may not know it.
@@ -104,7 +111,7 @@ def group_query_attention(
     keys = parts.key_positions(c, k.shape[2])
     before = local_window_size - 1 if local_window_size > 0 else -1  # the query is in the window
     allowed = [c.less(keys, lengths), *parts.window(c, queries, keys, before, 0 if causal else -1)]
-    bias = parts.masked(c, _for_all_keys(c, bias, k.shape[2]), allowed, q.dtype)
+    bias = parts.masked(c, bias and parts.for_all_keys(c, bias, k.shape[2]), allowed, q.dtype)
     operands = k, v, bias
     if head_sink is not None or smooth_softmax == 1:
         assert bias is not None
@@ -128,7 +135,6 @@ def _heads(
         q = parts.split_heads(c, query, heads)
         k, v = (parts.split_heads(c, each, groups) for each in (key, value))
     parts.require_heads_fit(c, q, k, v)
-    c.require(q.shape[2] == k.shape[2], f"needs a key for each query of {q.type}, not {k.type}")
     return q, k, v
 
 
@@ -139,16 +145,6 @@ def _given_positions(c: Context, ids: Value, total_length: Value, batch: int, co
     first = c.slice(ids, ranges=[(0, 1, 1)] * 2)
     counted = c.add(first, c.iota(size=count, dtype=ids.dtype))
     return c.where(c.equal(total_length, count), counted, parts.part(c, ids, 1, 0, count))
-
-
-def _for_all_keys(c: Context, bias: Value | None, count: int) -> Value | None:
-    """The bias covers the tokens so far, which may be fewer than the cache has room for."""
-    if bias is None:
-        return None
-    c.require(bias.rank == 4, f"the attention bias {bias.type} must have four axes")
-    if bias.shape[3] >= count:
-        return parts.part(c, bias, 3, 0, count)
-    return c.concat(bias, c.full((*bias.shape[:3], count - bias.shape[3]), 0, bias.dtype), axis=3)
 
 
 def _with_sink(

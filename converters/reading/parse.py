@@ -17,7 +17,13 @@ from onnx import AttributeProto
 
 from jaxgraph.converters.reading.lineage import LEDGER_KEY, read_ledger, read_lineage
 from jaxgraph.converters.reading.node_count import require_depth, require_within_limits
-from jaxgraph.converters.reading.source import SourceGraph, SourceModel, SourceNode, in_order
+from jaxgraph.converters.reading.source import (
+    ModelMetadata,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+    in_order,
+)
 from jaxgraph.converters.reading.tensors import (
     FunctionKey,
     TensorReader,
@@ -58,7 +64,18 @@ def parse_model(
     graph = parser.graph(proto.graph, scope, weights)
     metadata = tuple(copy.copy(each) for each in proto.metadata_props if each.key != LEDGER_KEY)
     kept = tuple(map(copy.copy, proto.functions)) if len(functions) < len(proto.functions) else ()
-    return SourceModel(graph, parser.calls, history or Ledger(), proto.ir_version, metadata, kept)
+    about = ModelMetadata(
+        text(proto.producer_name),
+        text(proto.graph.name),
+        text(proto.domain),
+        text(proto.doc_string),
+        text(proto.graph.doc_string),
+        proto.model_version,
+        {text(each.key): text(each.value) for each in proto.metadata_props},
+    )
+    return SourceModel(
+        graph, parser.calls, history or Ledger(), proto.ir_version, metadata, kept, about
+    )
 
 
 def inline_function(

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +116,19 @@ class SourceGraph:
     captures: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model says of itself, under ONNX Runtime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class SourceModel:
     graph: SourceGraph
@@ -124,6 +137,7 @@ class SourceModel:
     ir_version: int
     metadata: tuple[onnx.StringStringEntryProto, ...]  # all but the history
     functions: tuple[onnx.FunctionProto, ...]  # its local functions, if any was not inlined
+    about: ModelMetadata
     path: Path | None = None  # its file, if that is in the binary format
     files: ModelFiles = field(default_factory=ModelFiles)
 
@@ -150,6 +164,19 @@ def walk(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:
 
 def with_subgraphs(graph: SourceGraph) -> list[SourceGraph]:
     return [graph, *(subgraph for node in walk(graph.nodes) for subgraph in node.subgraphs)]
+
+
+def pruned(graph: SourceGraph, outputs: Collection[str]) -> SourceGraph:
+    """With only these of its outputs, and the nodes that they need."""
+    needed, nodes = set(outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.reads)
+            nodes.append(node)
+    types = {k: x for k, x in zip(graph.outputs, graph.output_types, strict=True) if k in outputs}
+    return replace(
+        graph, nodes=tuple(nodes[::-1]), outputs=tuple(types), output_types=tuple(types.values())
+    )
 
 
 def in_order(nodes: list[SourceNode]) -> list[SourceNode]:

@@ -59,6 +59,9 @@ class Settings:
     strict: Annotated[bool, _compiling("--strict", help="Refuse the onnx.reference fall-back.")] = (
         False
     )
+    cache_dir: Annotated[
+        Path | None, _compiling(help="Keep compiled programs and tuning in this folder.")
+    ] = None
     dump_to: Annotated[Path | None, _compiling(help="Write XLA's dump to this folder.")] = None
     dump_passes: Annotated[bool, _compiling("--dump-passes", help="Dump after each pass.")] = False
     max_nodes: Annotated[int | None, _limits(help="After inlining. Default: 1000000.")] = None
@@ -73,7 +76,7 @@ class Settings:
 
         given = {"nodes": self.max_nodes, "nesting": self.max_nesting, "bytes": self.max_bytes}
         limits = {name: value for name, value in given.items() if value is not None}
-        compiler = Compiler(path, limits=jaxgraph.Limits(**limits))
+        compiler = Compiler(path, limits=jaxgraph.Limits(**limits), cache_dir=self.cache_dir)
         compiler.source.files.spare(*outputs)
         return compiler
 

@@ -92,7 +92,12 @@ def executable_of(
         inputs, outputs = stage.graph.inputs, stage.graph.outputs
         pairs = {present: past for past, present in _fed_back(stage, options)}
         fits = (i for j, i in sorted(pairs.items()) if inputs[i].type == outputs[j].type)
-        return Executable(*arguments, **settings, donated=[i for i in fits if inputs[i].uses])
+        return Executable(
+            *arguments,
+            **settings,
+            donated=[i for i in fits if inputs[i].uses],
+            cache=None if options.dump else options.cache,
+        )
     executable = ShardedExecutable(
         *arguments,
         partitioning=options.partitioning,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from jaxgraph.converters.dialect import Dialect
 from jaxgraph.converters.importing.frontier import Data, DataType, types_of
 from jaxgraph.converters.importing.importer import NodeError
 from jaxgraph.converters.reading.files import Source, read_model
-from jaxgraph.converters.reading.source import SourceGraph, walk, with_subgraphs
+from jaxgraph.converters.reading.source import SourceGraph, pruned, walk, with_subgraphs
 from jaxgraph.converters.reading.tensors import as_constant
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.constants import Initializer
@@ -33,7 +34,9 @@ from jaxgraph.runtime.executable import KeySequence
 from jaxgraph.runtime.partitioning import Partitioning, Patterns, Tensors
 from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.util.atomic import PathLike, make_folder
 from jaxgraph.util.cache import Cache
+from jaxgraph.util.cache_folder import CacheFolder
 
 _Open = TypeVar("_Open", bound=OpenCompilation)
 _PROGRAMS_KEPT = 32
@@ -46,6 +49,7 @@ class Compiler(ProcessLocal):
         source: Source,
         custom_ops: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
         limits: Limits | None = None,
+        cache_dir: PathLike | None = None,
     ) -> None:
         limits = DEFAULT_LIMITS if limits is None else limits
         if not isinstance(limits, Limits):
@@ -60,6 +64,12 @@ class Compiler(ProcessLocal):
         self.source, self.dialect = read_model(source, ops, limits), Dialect(ops, limits)
         self.interface = Interface(self.source.graph, limits)
         self.weights = WeightStore(limits)
+        self.cache = None
+        if cache_dir is not None:
+            self.cache = CacheFolder(Path(make_folder(cache_dir)), limits.cache_bytes)
+        self._forget_programs()
+
+    def _forget_programs(self) -> None:
         self._compilations: Cache[Compilation] = Cache(_PROGRAMS_KEPT)
         self._open: Cache[OpenCompilation] = Cache(_PROGRAMS_KEPT)  # those that `run` uses
         self._partitionings: Cache[Partitioning] = Cache(_PROGRAMS_KEPT)
@@ -70,7 +80,16 @@ class Compiler(ProcessLocal):
         require_own_runtime()
         for name in given.keys() - OPTION_NAMES:
             raise Error(f"there is no option {name!r}.{did_you_mean(name, OPTION_NAMES)}")
-        return Options.of(self._partition, **given)
+        options = Options.of(self._partition, **given)
+        return dataclasses.replace(options, cache=self.cache) if self.cache else options
+
+    def for_outputs(self, names: Collection[str]) -> Compiler:
+        """The model with only these outputs and the nodes that they need. It shares the weights."""
+        part = object.__new__(Compiler)
+        vars(part).update(vars(self))
+        part.source = dataclasses.replace(self.source, graph=pruned(self.source.graph, names))
+        part._forget_programs()
+        return part
 
     def require_support(self, options: Options | None = None) -> None:
         """That every node can run, and that those which the options name exist."""

@@ -91,7 +91,7 @@ class Interface:
             + " and ".join(f"{size} in input {input!r}" for size, input in seen.items())
             + "."
             for name, seen in self._sizes(types).items()
-            if len(seen) > 1
+            if len(seen.keys() - {0}) > 1  # an empty tensor may stand for an absent one
         )
 
     def is_batch(self, dimension: str) -> bool:

@@ -15,6 +15,7 @@ from jaxgraph.runtime import targets
 from jaxgraph.runtime.executable import Dump
 from jaxgraph.runtime.partitioning import Partitioning, Patterns, checked_patterns
 from jaxgraph.util.atomic import PathLike, make_folder
+from jaxgraph.util.cache_folder import CacheFolder
 
 _PRECISIONS = ("highest", *HALF_TYPES)
 
@@ -31,6 +32,7 @@ class Options:
     dump: Dump | None
     partitioning: Partitioning | None
     buckets: Capacities | None  # None if every signature is compiled for its exact sizes
+    cache: CacheFolder | None = None
     state: tuple[
         tuple[str, str | None], ...
     ] = ()  # the held inputs, and the outputs that feed them

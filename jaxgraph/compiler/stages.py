@@ -130,7 +130,8 @@ class Stages:
         stage = Stage(imported, executable, seconds)
         if not (stage.is_empty or self._is_lazy):
             with timed("lower"):
-                executable.lower()
+                if not executable.restore():
+                    executable.lower()
             with timed("compile"):
                 executable.compile(options.dump)
             for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():

@@ -168,3 +168,40 @@ def round_to_256_levels(x: Array) -> Array:
     scale = jnp.where(high == low, 1, div(jnp, high - low, 255))
     zero = jnp.rint(div(jnp, -low, scale))
     return jnp.rint(div(jnp, x, scale)).clip(-zero, 255 - zero) * scale
+
+
+def _linear_attention_axes(*_: Shape, **attrs: Any) -> Axes:
+    """A step with a key of zeros, and a decay of exp(0), leaves the state as it is."""
+    return Axes([*["bt"] * 5, "b"], ["bt", "b"], {"t": zero})
+
+
+@op(axes=_linear_attention_axes)
+def linear_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    decay: Array,
+    beta: Array,
+    state: Array,
+    *,
+    scale: float,
+    is_delta: bool,
+) -> tuple[Array, Array]:
+    """S = exp(decay) S + k ⊗ u, and then y = scale qᵀ S. u is v, or else beta (v - Sᵀ k).
+
+    The state is [batch, groups, key size, value size], and the others [batch, time, heads, size].
+    Only q has more heads than groups.
+    """
+
+    def step(state: Array, item: State) -> tuple[Array, Array]:
+        q, k, v, decay, beta = map(widen, item)
+        state = state * jnp.exp(decay)[..., None]
+        if is_delta:
+            v = beta * (v - (state * k[..., None]).sum(2))
+        state += k[..., None] * v[:, :, None]
+        y = (state[:, :, None] * q.reshape(*k.shape[:2], -1, k.shape[2], 1)).sum(3)
+        return state, (y * scale).reshape(*q.shape[:2], v.shape[2])
+
+    items = tuple(x.swapaxes(0, 1) for x in (q, k, v, decay, beta))
+    last, y = loops.scan(step, widen(state), items)
+    return y.swapaxes(0, 1).astype(q.dtype), last.astype(state.dtype)

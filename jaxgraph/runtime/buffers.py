@@ -35,7 +35,7 @@ def require_cpu_can_index(graph: Graph) -> None:
             )
 
 
-def plan_of(compiled: jax.stages.Compiled) -> Any:
+def plan_of(compiled: Any) -> Any:
     """XLA's memory plan, or None: a compile of cuDNN's attention without a GPU stops before it."""
     try:
         return compiled.memory_analysis()
@@ -43,7 +43,7 @@ def plan_of(compiled: jax.stages.Compiled) -> Any:
         return None
 
 
-def require_room_for_plan(compiled: jax.stages.Compiled, graph: Graph, limits: Limits) -> None:
+def require_room_for_plan(compiled: Any, graph: Graph, limits: Limits) -> None:
     """Checks the one buffer in which XLA puts all intermediate results."""
     memory = plan_of(compiled)
     if memory and (size := memory.temp_size_in_bytes) > limits.bytes:

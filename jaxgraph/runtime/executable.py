@@ -9,7 +9,7 @@ import functools
 import hashlib
 import itertools
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exhaustion, exhaustion_as_error
 from jaxgraph.ops.registry import OPS, Array, is_random, onnx_semantics
-from jaxgraph.runtime import buffers
+from jaxgraph.runtime import buffers, stored
 from jaxgraph.runtime.lowering import Lowering, xla_options
 from jaxgraph.runtime.processes import require_own_runtime
 from jaxgraph.runtime.targets import Target
@@ -34,6 +34,9 @@ from jaxgraph.runtime.weights import (
     with_unique_names,
 )
 from jaxgraph.util import atomic
+from jaxgraph.util.cache_folder import CacheFolder
+
+Compiled = jax.stages.Compiled | stored.Restored
 
 _KEYS = TensorType(np.uint32, (2, 2))
 _NOTHING = contextlib.nullcontext()
@@ -75,6 +78,8 @@ class Executable:
         precision: str | None = None,
         symbols: bool = True,
         donated: Sequence[int] = (),
+        xla_options: Mapping[str, Any] | None = None,
+        cache: CacheFolder | None = None,
     ) -> None:
         self.graph, self.target, self._store = graph, target, store
         # Half precision is in the graph's types already.
@@ -82,13 +87,14 @@ class Executable:
         self.scopes = scopes.assign(graph) if symbols else {}
         self.weights = named_weights(graph)
         self.inputs = with_unique_names([(next(iter(v.tensors), "input"), v) for v in graph.inputs])
+        self._xla_options, self._cache = xla_options or {}, cache if target.can_run else None
         self._donated = [list(self.inputs)[i] for i in donated]
         self.is_random = any(map(is_random, graph))
         self.input_shardings = [target.sharding] * len(self.inputs)
         self._replicated = target.sharding
         self._out_sharding: jax.sharding.Sharding | None = target.sharding
         self._lowered: jax.stages.Lowered | None = None
-        self._compiled: jax.stages.Compiled | None = None
+        self._compiled: Compiled | None = None
         self._unbuffered: Executable | None = None
         self._has_run = False
 
@@ -132,7 +138,12 @@ class Executable:
             return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)
 
         function.__name__ = self.name
-        jitted = jax.jit(function, out_shardings=self._out_sharding, donate_argnums=3)
+        jitted = jax.jit(
+            function,
+            out_shardings=self._out_sharding,
+            donate_argnums=3,
+            keep_unused=self._cache is not None,
+        )
         types = (value.type for value in self.inputs.values())
         inputs = list(map(abstract, types, self.input_shardings))
         with self.tracing():
@@ -165,11 +176,34 @@ class Executable:
     def weight_sharding(self, weight: Constant) -> jax.sharding.Sharding:
         return self._replicated
 
-    def compile(self, dump: Dump | None = None) -> jax.stages.Compiled:
+    @functools.cached_property
+    def key(self) -> bytes:
+        """The same in every process that would compile the same program."""
+        is_own = all(node.op != "custom" for node in self.graph.walk())
+        traced = None if is_own else self.lower().as_text()
+        settings = self.name, self._precision, self._donated, sorted(self._xla_options.items())
+        return stored.key_of(self.graph, self.target.device, *settings, traced)
+
+    def restore(self) -> bool:
+        """Whether it is compiled, once it has looked in the cache's folder."""
+        if self._compiled is None and self._cache and (content := self._cache.read(self.key)):
+            require_own_runtime()
+            buffers.require_room_for_outputs(self.graph, self._store.limits)
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # then it is compiled again
+                restored = stored.Restored(content, self.target.device)
+                buffers.require_room_for_plan(restored, self.graph, self._store.limits)
+                self._compiled = restored
+        return self._compiled is not None
+
+    def compile(self, dump: Dump | None = None) -> Compiled:
         if self._compiled is None and dump:
             with dump.writing() as options:
                 self._compiled = self._compile(options)
-        self._compiled = self._compiled or self._compile({})
+        if not self.restore():
+            self._compiled = compiled = self._compile({})
+            if self._cache and (content := stored.serialized(compiled, self.target.device)):
+                self._cache.write(self.key, content)
+        assert self._compiled is not None
         return self._compiled
 
     def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:
@@ -181,7 +215,7 @@ class Executable:
         if any(node.op == "cudnn_attention" for node in self.graph.walk()):
             options |= self.target.fused_attention.options
         with self._refusals(), onnx_semantics():
-            compiled = self.lower().compile(options)
+            compiled = self.lower().compile(options | dict(self._xla_options))
         buffers.require_room_for_plan(compiled, self.graph, self._store.limits)
         return compiled
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -172,6 +173,10 @@ def _copy_permissions(old: PathLike, new: Path) -> None:
         if hasattr(os, "chown"):
             os.chown(new, -1, status.st_gid)
             os.chown(new, status.st_uid, -1)
+
+
+def is_partial(path: Path) -> bool:
+    return re.fullmatch(r"\.[0-9a-f]{16}\.partial", path.name) is not None and path.is_file()
 
 
 def _hidden_name() -> str:

@@ -131,7 +131,6 @@ def test_multi_head_packed_inputs():
         ("Attention", (X, WEIGHTS, BIAS, int32(1, 2, 3)), {}, "the mask"),
         ("MultiHeadAttention", (Q, K, V), {"unidirectional": 1}, "as many new keys"),
         ("MultiHeadAttention", (Q,), {}, "an input is missing"),
-        ("MultiHeadAttention", (Q, K, V, *[None] * 5, int32(1)), {}, "past_sequence_length"),
     ],
 )
 def test_refusals(op_type, inputs, attributes, complaint):
