@@ -114,6 +114,7 @@ class Model:
         mesh: Mesh | AbstractMesh | None = None,
         shardings: Mapping[str, PartitionSpec] | None = None,
         buckets: Mapping[str, Iterable[int]] | bool | None = None,
+        tune: bool | float = False,
     ) -> Program:
         """The program for one input signature, or for ranges of sizes.
 
@@ -137,6 +138,8 @@ class Model:
             shardings: a spec, in the ONNX layout, for the inputs and weights that a glob matches.
                 The first match counts, and the other tensors are replicated.
             buckets: the capacities to compile for, by dimension, in place of the default ones.
+            tune: time the alternatives on this device, for a minute or so many seconds, and keep
+                the fastest.
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         options = self._compiler.options(given)
@@ -158,7 +161,12 @@ class Model:
                 None for it, keeps what it was last given.
             dims: a size for each of the model's named dimensions, to compile that step now.
         """
-        held = State(self._compiler, state, self._compiler.options(compile_options))
+        options = self._compiler.options(compile_options)
+        if options.tune and dims is None:
+            raise Error("with a state, tune needs the dims of the step that it is to time")
+        held = State(
+            self._compiler, state, self._compiler.tuned(options, {}, dims or {}, repr(dims))
+        )
         if dims is not None:
             held.compile(self._compiler.signature({}, dims))
         return StatefulProgram(held)
@@ -200,7 +208,12 @@ class Model:
         """
         from jaxgraph.debug.verify.verification import verify
 
-        if self._compiler.options(compile_options).spans_processes:
+        options = self._compiler.options(compile_options)
+        if options.tune:
+            raise Error(
+                "verify takes no tune: give it the rules that the tuner left out as disable"
+            )
+        if options.spans_processes:
             raise Error("verify runs in one process: give it a mesh of this process's devices")
         return verify(self._compiler, inputs, reference, tolerance, progress, compile_options)
 
@@ -217,6 +230,8 @@ class Model:
             raise Error("a JAX function takes no buckets: it is traced for exact sizes")
         if options.seed is not None:
             raise Error("a JAX function takes no seed: call it with key=")
+        if options.tune:
+            raise Error("a JAX function takes no tune: your own jit compiles it")
         if options.dump:
             raise Error("a JAX function takes no dump_to: give xla_dump_to to your own jit")
         self._compiler.require_support(options)

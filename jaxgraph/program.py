@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 
 from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.compiler.options import Trial
 from jaxgraph.compiler.run import Caller
 from jaxgraph.compiler.stages import Stage
 from jaxgraph.errors import Error
@@ -84,8 +86,15 @@ class Program:
         return self.source_map().kernels(pattern)
 
     def explain(self, node_id: str) -> Explanation:
-        """What became of one ONNX node."""
-        return self.source_map().explain(node_id)
+        """What became of one ONNX node, and what the tuner changed in its program."""
+        explanation = self.source_map().explain(node_id)
+        kept = tuple(trial for trial in self.tuning if trial.is_kept)
+        return _TunedExplanation(**vars(explanation), tuning=kept) if kept else explanation
+
+    @property
+    def tuning(self) -> tuple[Trial, ...]:
+        """Each alternative that `tune` had: its `name`, `gain`, `noise`, `note` and `is_kept`."""
+        return self._compilation.options.trials
 
     def profile(self, inputs: Mapping[str, Any], *, runs: int = 5) -> Profile:
         """The mean time of each kernel over `runs` runs, after one that warms up.
@@ -161,6 +170,14 @@ class Program:
 
     def _text(self, text_of: Callable[[Stage], str]) -> str:
         return "\n".join(map(text_of, self._compilation.compiled_stages()))
+
+
+@dataclass(frozen=True, repr=False)
+class _TunedExplanation(Explanation):
+    tuning: tuple[Trial, ...]
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} Tuning: {'; '.join(map(str, self.tuning))}."
 
 
 def profile(

@@ -161,7 +161,7 @@ PASSES = (
             Only([_CPU, _NOT_HALF, _NOT_HIGHEST], cpu.winograd),
             Only([_CPU, _NOT_HALF], cpu.small_conv_as_dot),
             # cuDNN fuses a bias, a residual and an activation, which beside a dot cost kernels.
-            Only([_CPU], cpu.pointwise_conv_as_dot),
+            Only([_CPU], cpu.pointwise_conv_as_dot, cpu.depthwise_conv_by_taps),
             Only([_GPU], layout.kernel_outputs_first),
         ),
     ),
@@ -211,6 +211,16 @@ PASSES = (
     # Integers have no NaN for a bad index to read, and only `run` raises.
     Pass("lookups", (lookups.poison_bad_rows,), is_optional=False),
     Pass("reverse mode", (Only([_TO_JAX], loops.bound_loop),), is_optional=False),
+)
+
+# These win on some devices and lose on others, so the tuner tries each program without them.
+TUNABLE: Rules = (
+    cpu.stream_weight,
+    cpu.small_conv_as_dot,
+    cpu.winograd,
+    small_weights.weight_in_slabs,
+    gpu.attention_to_cudnn,
+    dots.merge_dots,
 )
 
 BUILT_IN: Rules = tuple(dict.fromkeys(rule for each in PASSES for rule, _ in each.conditioned()))

@@ -23,6 +23,7 @@ for _command in (
     writing.report,
     inspecting.annotate,
     running.profile,
+    running.tune,
     inspecting.diff,
     running.diagnose,
     running.dump,

@@ -80,7 +80,12 @@ def explain(
     pattern: Annotated[str | None, Argument(help=_PATTERN_HELP)] = None,
 ) -> None:
     """Say what became of ONNX nodes."""
-    console.show("\n".join(map(str, _source_map(subject, settings).nodes(pattern))))
+    if settings.tune and not _is_source_map(subject):
+        program = settings.compile_whole(subject)
+        lines = [*program.source_map().nodes(pattern), *(f"Tuning: {x}" for x in program.tuning)]
+    else:
+        lines = [*_source_map(subject, settings).nodes(pattern)]
+    console.show("\n".join(map(str, lines)))
 
 
 def annotate(

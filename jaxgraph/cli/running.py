@@ -99,6 +99,21 @@ def profile(
 
 
 @with_settings
+def tune(
+    model: ModelFile,
+    settings: Settings,
+    seconds: Annotated[float, Option(min=0.001, help="The time to spend.")] = 60,
+) -> None:
+    """Time the alternatives on this device. With --cache-dir, --tune then reuses the choices."""
+    compiler = settings.load(model)
+    options = compiler.options(settings.options | {"tune": seconds})
+    compilation = compiler.program(settings.feed(compiler), settings.dims, options)
+    show("\n".join(map(str, compilation.options.trials)))
+    if settings.cache_dir is None:
+        notice("note: give --cache-dir to keep these choices.")
+
+
+@with_settings
 def diagnose(
     model: ModelFile,
     settings: Settings,

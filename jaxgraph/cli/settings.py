@@ -59,6 +59,9 @@ class Settings:
     strict: Annotated[bool, _compiling("--strict", help="Refuse the onnx.reference fall-back.")] = (
         False
     )
+    tune: Annotated[
+        bool, _compiling("--tune", help="Keep the alternatives that are fastest here.")
+    ] = False
     cache_dir: Annotated[
         Path | None, _compiling(help="Keep compiled programs and tuning in this folder.")
     ] = None
@@ -82,7 +85,16 @@ class Settings:
 
     @property
     def options(self) -> dict[str, Any]:
-        names = ("target", "precision", "optimize", "strict", "seed", "dump_to", "dump_passes")
+        names = (
+            "target",
+            "precision",
+            "optimize",
+            "strict",
+            "seed",
+            "dump_to",
+            "dump_passes",
+            "tune",
+        )
         lists = {"disable": self.disable or (), "keep_float32": self.keep_float32 or ()}
         return {name: getattr(self, name) for name in names} | lists
 

@@ -96,6 +96,7 @@ def executable_of(
             *arguments,
             **settings,
             donated=[i for i in fits if inputs[i].uses],
+            xla_options=dict(options.xla),
             cache=None if options.dump else options.cache,
         )
     executable = ShardedExecutable(

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxgraph.compiler import examples
 from jaxgraph.compiler.buckets import Buckets, OpenDimension
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.inputs import Interface
@@ -19,6 +20,7 @@ from jaxgraph.compiler.ladders import Ladder
 from jaxgraph.compiler.open_compilation import OpenCompilation, RangedCompilation
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.stages import Stages
+from jaxgraph.compiler.tuning import tune
 from jaxgraph.converters.dialect import Dialect
 from jaxgraph.converters.importing.frontier import Data, DataType, types_of
 from jaxgraph.converters.importing.importer import NodeError
@@ -72,6 +74,7 @@ class Compiler(ProcessLocal):
     def _forget_programs(self) -> None:
         self._compilations: Cache[Compilation] = Cache(_PROGRAMS_KEPT)
         self._open: Cache[OpenCompilation] = Cache(_PROGRAMS_KEPT)  # those that `run` uses
+        self._tuned: Cache[Options] = Cache(_PROGRAMS_KEPT)
         self._partitionings: Cache[Partitioning] = Cache(_PROGRAMS_KEPT)
         self._keys: dict[int | None, KeySequence] = {}  # a seed's series outlives its programs
         self._is_supported = False
@@ -136,7 +139,8 @@ class Compiler(ProcessLocal):
         is_lazy: bool = False,
     ) -> Compilation:
         """As `Model.compile`: exact, unless `dims` has a range or the options have buckets."""
-        types = self.signature(inputs, self.example_sizes(inputs, dims, options))
+        types = self.signature(inputs, sizes := self.example_sizes(inputs, dims, options))
+        options = self.tuned(options, inputs, sizes, key=tuple(types.items()))
         if not (ladders := self.ladders(dims, options)):
             return self.compile(types, options, is_lazy)
 
@@ -145,6 +149,33 @@ class Compiler(ProcessLocal):
             return RangedCompilation(self.source, self.interface, types, buckets)
 
         return self._compilations.get((*types.items(), options, is_lazy, *ladders.items()), make)
+
+    def tuned(
+        self,
+        options: Options,
+        inputs: Mapping[str, Any],
+        sizes: Mapping[str, int],
+        key: Hashable = None,
+    ) -> Options:
+        """With the tuner's choices, if they ask for it. It runs once for the options and a key."""
+        if options.tune is None:
+            return options
+
+        def choose() -> Options:
+            shapes = self.interface.shapes_among(inputs)
+            feed = self.interface.accept(
+                examples.complete(self.interface, {**inputs, **shapes}, sizes)[0]
+            )
+
+            def make(options: Options, is_lazy: bool) -> Compilation:
+                # All draw the same random numbers, and none of the user's series.
+                stages = Stages(self.dialect, options, self.weights, KeySequence(0), is_lazy)
+                return Compilation(self.source, self.interface, types_of(feed), stages)
+
+            self.require_support(options)
+            return tune(options, make, feed)
+
+        return self._tuned.get((options, key), choose)
 
     def ladders(self, dims: Mapping[str, int | range], options: Options) -> dict[str, Ladder]:
         """For the dimensions that the user has opened."""
@@ -175,7 +206,7 @@ class Compiler(ProcessLocal):
         self, values: Mapping[str, Data], options: Options
     ) -> tuple[Compilation, Buckets | None]:
         """What `Model.run` runs these inputs with, and where its later stages come from."""
-        types = types_of(values)
+        types, options = types_of(values), self.tuned(options, values, {})
         if options.buckets is None:
             return self.compile(types, options), None
         opened = self.opened(types, options, OpenCompilation)

@@ -78,6 +78,14 @@ class Interface:
                     raise Error(f"the dimension {name!r} is {size}, but {other} in input {input!r}")
         return {**{name: next(iter(seen)) for name, seen in found.items()}, **dims}
 
+    def shapes_among(self, examples: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        """The examples that are only shapes, in any of their forms."""
+        given = {
+            k: x.shape if isinstance(x, jax.ShapeDtypeStruct) else x for k, x in examples.items()
+        }
+        tensors = (name for name in given if self.declared[name].kind == "tensor")
+        return {k: tuple(given[k]) for k in tensors if _is_shape(given[k], self.declared[k])}
+
     def _example_types(self, examples: Mapping[str, Any]) -> dict[str, DataType]:
         return {name: _example_type(name, x, self.declared[name]) for name, x in examples.items()}
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
@@ -18,6 +20,29 @@ from jaxgraph.util.atomic import PathLike, make_folder
 from jaxgraph.util.cache_folder import CacheFolder
 
 _PRECISIONS = ("highest", *HALF_TYPES)
+_TUNING_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One alternative that the tuner had. `gain` is the share of the time that it saves."""
+
+    name: str
+    gain: float | None = None
+    noise: float | None = None
+    note: str = ""  # why it was not timed
+
+    @property
+    def is_kept(self) -> bool:
+        return self.gain is not None and self.gain > (self.noise or 0)
+
+    def __str__(self) -> str:
+        if self.gain is None:
+            return f"dropped, {self.name}: {self.note}"
+        change = f"{abs(self.gain):.1%} {'less' if self.gain > 0 else 'more'} time"
+        return (
+            f"{'kept' if self.is_kept else 'dropped'}, {self.name}: {change} (± {self.noise:.1%})"
+        )
 
 
 @dataclass(frozen=True)
@@ -32,6 +57,9 @@ class Options:
     dump: Dump | None
     partitioning: Partitioning | None
     buckets: Capacities | None  # None if every signature is compiled for its exact sizes
+    tune: float | None = None  # seconds, until the tuner has put its choices in its place
+    trials: tuple[Trial, ...] = ()
+    xla: tuple[tuple[str, Any], ...] = ()
     cache: CacheFolder | None = None
     state: tuple[
         tuple[str, str | None], ...
@@ -56,6 +84,7 @@ class Options:
         mesh: Mesh | AbstractMesh | None = None,
         shardings: Mapping[str, PartitionSpec] | None = None,
         buckets: Mapping[str, Iterable[int]] | bool | None = None,
+        tune: bool | float = False,
     ) -> Options:
         """`partition` finds the model's tensors that the patterns match."""
         if not (precision is None or (isinstance(precision, str) and precision in _PRECISIONS)):
@@ -80,6 +109,8 @@ class Options:
         if dump_passes and dump_to is None:
             raise Error("dump_passes needs a folder to write to: give dump_to")
         dump = None if dump_to is None else Dump(make_folder(dump_to), dump_passes)
+        if not (isinstance(tune, int | float) and 0 <= tune < math.inf):
+            raise Error(f"tune must be True, False or a number of seconds, not {tune!r}")
         capacities = checked_capacities(buckets)
         if capacities and (partitioning or dump):
             raise Error("buckets cannot be combined with a mesh or with dump_to")
@@ -94,6 +125,7 @@ class Options:
             dump,
             partitioning,
             None if partitioning or dump else capacities,
+            _TUNING_SECONDS if tune is True else tune or None,
         )
 
     def rule_context(self, purpose: Purpose) -> RuleContext:

@@ -17,7 +17,7 @@ from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.inputs import dimension_name
 from jaxgraph.compiler.ladders import Ladder
-from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.options import Options, Trial
 from jaxgraph.compiler.report import StageReport, log
 from jaxgraph.compiler.run import Stopwatch
 from jaxgraph.converters.dialect import NO_LOWERING
@@ -58,6 +58,7 @@ class Diagnosis(Tabular):
     assumed: tuple[str, ...]  # the dimensions that were taken to be 1
     error: str | None
     dimensions: tuple[OpenDimension, ...] = ()  # those that the model leaves open
+    tuning: tuple[Trial, ...] = ()
 
     @property
     def xla_fraction(self) -> float:
@@ -80,6 +81,8 @@ class Diagnosis(Tabular):
             lines.append(f"Taken to be 1: {', '.join(map(printable, self.assumed))}.")
         if self.dimensions:
             lines += ["", "Open dimensions:", *(f"  {each}" for each in self.dimensions)]
+        if self.tuning:
+            lines += ["", "Tuning:", *(f"  {each}" for each in self.tuning)]
         if self.outside:
             lines += ["", "Outside XLA:", *(f"  {node}" for node in self.outside)]
         for index, stage in enumerate(self.stages):
@@ -151,6 +154,7 @@ def diagnose(
         tuple(assumed),
         error,
         tuple(dimensions),
+        compilation.options.trials if compilation else (),
     )
     for line in (diagnosis.summary, *diagnosis.outside):
         log.info("%s", line)

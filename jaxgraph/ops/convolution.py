@@ -7,6 +7,7 @@ With `outputs_first` as well, kernels are O...I, which is what cuDNN reads.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from jax import lax
 from jaxgraph.ops.axes import Axes, AxesRule, Identity, Shape, resizes, zero
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.linalg import streamed_matmul
-from jaxgraph.ops.registry import Array, op
+from jaxgraph.ops.registry import WIDE_VECTORS, Array, op
 
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
@@ -108,15 +109,46 @@ def streamed_conv(
 ) -> Array:
     """Channels last, as a product of patches with `filters`, which is [out, tap... * in]."""
     padded = jnp.pad(x, over_all_axes(pads, (0, 0), True))
-
-    def tap(position: Ints) -> Array:
-        steps = zip(position, window, padded.shape[1:], strides, dilations, strict=False)
-        cuts = [slice(i * gap, size - (n - 1 - i) * gap, step) for i, n, size, step, gap in steps]
-        return padded[:, *cuts]
-
-    patches = jnp.concatenate([tap(position) for position in np.ndindex(window)], -1)
+    patches = jnp.concatenate(_taps(padded, window, strides, dilations), -1)
     y = streamed_matmul(patches, filters, few_rows=_FEW_ROWS)
     return y if bias is None else y + bias
+
+
+@op(product=True, cpu_options=WIDE_VECTORS)
+def depthwise_conv(
+    x: Array,
+    kernel: Array,
+    bias: Array | None = None,
+    *,
+    strides: Ints,
+    pads: Pads,
+    dilations: Ints,
+) -> Array:
+    """Channels last, as a sum of shifted slices, each times one tap of the [..., 1, out] kernel."""
+    *window, _, filters = kernel.shape
+    x = jnp.repeat(widen(x), filters // x.shape[-1], -1) if filters > x.shape[-1] else widen(x)
+    # Without the barrier, each tap would compute and pad the input again.
+    padded = lax.optimization_barrier(jnp.pad(x, over_all_axes(pads, (0, 0), True)))
+    pairs = zip(
+        _taps(padded, window, strides, dilations), widen(kernel).reshape(-1, filters), strict=True
+    )
+    y = functools.reduce(jnp.add, (tap * weights for tap, weights in pairs))
+    return (y if bias is None else y + bias).astype(kernel.dtype)
+
+
+def _taps(padded: Array, window: Sequence[int], strides: Ints, dilations: Ints) -> list[Array]:
+    """For each position in the window, what it sees of channels-last data."""
+
+    def tap(position: Ints) -> Array:
+        steps = zip(position, window, padded.shape[1:], dilations, strict=False)
+        starts, stops = zip(
+            *((i * gap, size - (n - 1 - i) * gap) for i, n, size, gap in steps), strict=True
+        )
+        return lax.slice(
+            padded, (0, *starts, 0), (len(padded), *stops, padded.shape[-1]), (1, *strides, 1)
+        )
+
+    return [tap(position) for position in np.ndindex(*window)]
 
 
 def _patches_axes(*shapes: Shape, **attrs: Any) -> Axes:

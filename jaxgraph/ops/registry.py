@@ -24,6 +24,8 @@ Array = Any  # NumPy's or JAX's
 Namespace = Any  # `numpy` or `jax.numpy`
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them
+
 
 @dataclass(frozen=True)
 class OpDefinition:

@@ -5,7 +5,7 @@ memory. So it is written as *slabs*: sixteen rows of the weight, each times its 
 added up in one elementwise kernel, and only those partial sums are stored and reduced.
 
 Codes lie in int32 *words* of the shape [depth / codes in a word, columns], the first one lowest.
-`scales` and `zeros` broadcast to [blocks, columns].
+`scales` and `zeros` broadcast to [blocks, columns]. For a GPU, all three are transposed.
 """
 
 from __future__ import annotations
@@ -22,13 +22,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops.registry import Array, Namespace, op, portable_op
+from jaxgraph.ops.registry import WIDE_VECTORS, Array, Namespace, op, portable_op
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 SLAB = 16  # 32 rows gain a tenth, and take three times as long to compile
 _CACHED_SUMS = 1 << 18  # elements. Where there would be more, a higher slab is worth its time.
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # The default schedule widens all weights first, since nothing that they depend on is pending.
 _ONE_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
@@ -46,7 +45,7 @@ def _attributes(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
 
 
-@op(product=True, cpu_options=_WIDE_VECTORS)
+@op(product=True, cpu_options=WIDE_VECTORS)
 @_traced_once
 def slab_matmul(x: Array, weight: Array, *, float32_result: bool = False) -> Array:
     """`x @ weight`. For int8 the result is int32, and exact: a slab's sum fits float32."""
@@ -59,7 +58,7 @@ def slab_matmul(x: Array, weight: Array, *, float32_result: bool = False) -> Arr
     return _total(sums, x).astype(np.float32 if float32_result else x.dtype)
 
 
-@op(product=True, cpu_options=_WIDE_VECTORS)
+@op(product=True, cpu_options=WIDE_VECTORS)
 @_traced_once
 def packed_slab_matmul(
     x: Array, words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int
@@ -86,17 +85,19 @@ def packed_slab_matmul(
 def packed_reduce_matmul(
     x: Array, words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int
 ) -> Array:
-    """The same for a GPU, where a product and a sum are one kernel that stores no matrix."""
-    weight = _dequantized(words, scales, zeros, bits, blocks)
-    return (x.astype(np.float32)[..., None] * weight).sum(-2).astype(x.dtype)
+    """The same for a GPU, where a sum along each row is one kernel that stores no matrix."""
+    weight = _dequantized(words, scales, zeros, bits, blocks, axis=1)
+    rows = x.astype(np.float32).reshape(*x.shape[:-1], 1, *weight.shape[1:])
+    return (rows * weight).sum((-3, -2, -1)).astype(x.dtype)
 
 
 @op(cpu_options=_ONE_AT_A_TIME)
 def unpack_words(
-    words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int, to: np.dtype
+    words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int, axis: int, to: np.dtype
 ) -> Array:
-    """The matrix `(codes - zeros) * scales`, made anew in each run."""
-    return _dequantized(words, scales, zeros, bits, blocks).astype(to)
+    """The matrix `(codes - zeros) * scales`, made anew in each run. The words run along `axis`."""
+    weight = _dequantized(words, scales, zeros, bits, blocks, axis).astype(to)
+    return weight.reshape(len(words), -1).T if axis else weight.reshape(-1, words.shape[1])
 
 
 @op(cpu_options=_ONE_AT_A_TIME)
@@ -114,11 +115,16 @@ def pack_words(xp: Namespace, codes: Array, *, bits: int, offset: int) -> Array:
     return packed.reshape(-1).view(np.int32).reshape(len(codes), -1)
 
 
-def _dequantized(words: Array, scales: Array, zeros: Array, bits: int, blocks: int) -> Array:
-    columns, shifts = words.shape[1], np.arange(0, 32, bits, dtype=np.int32)[:, None]
-    codes = (words.reshape(blocks, -1, 1, columns) >> shifts) & (2**bits - 1)
-    scales, zeros = (each.astype(np.float32)[:, None, None] for each in (scales, zeros))
-    return ((codes.astype(np.float32) - zeros) * scales).reshape(-1, columns)
+def _dequantized(
+    words: Array, scales: Array, zeros: Array, bits: int, blocks: int, axis: int
+) -> Array:
+    """With three axes for the one of the words: blocks, words in a block, and codes in a word."""
+    words = words.reshape(*words.shape[:axis], blocks, -1, 1, *words.shape[axis + 1 :])
+    shifts = np.arange(0, 32, bits, dtype=np.int32).reshape(-1, *(1,) * (1 - axis))
+    scales, zeros = (
+        jnp.expand_dims(x, (axis + 1, axis + 2)).astype(np.float32) for x in (scales, zeros)
+    )
+    return (((words >> shifts) & (2**bits - 1)).astype(np.float32) - zeros) * scales
 
 
 def _height(block: int, size: int) -> int:

@@ -30,14 +30,15 @@ class Restored:
         )
 
     def __call__(self, *arguments: Any) -> tuple[jax.Array, ...]:
-        results = self._loaded.execute_sharded(list(map(self._placed, jax.tree.leaves(arguments))))
-        return tuple(shards[0] for shards in results.disassemble_into_single_device_arrays())
+        arrays = jax.tree.leaves(arguments)
+        if absent := {i: x for i, x in enumerate(arrays) if not self._holds(x)}:
+            for i, array in jax.device_put(absent, self._device).items():
+                arrays[i] = array
+        results = self._loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
+        return tuple(shards[0] for shards in results)
 
-    def _placed(self, array: Any) -> jax.Array:
-        if not isinstance(array, jax.Array):
-            return self._device.client.buffer_from_pyval(array, self._device)
-        is_here = array.sharding.device_set == {self._device}
-        return array if is_here else jax.device_put(array, self._device)
+    def _holds(self, array: Any) -> bool:
+        return isinstance(array, jax.Array) and array.sharding.device_set == {self._device}
 
     def as_text(self) -> str:
         return self._loaded.hlo_modules()[0].to_string()

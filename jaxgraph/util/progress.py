@@ -29,11 +29,28 @@ Status = Callable[[str], None]  # shows a text in place of the last one; the emp
 @contextlib.contextmanager
 def compiling() -> Iterator[Callable[[str], None]]:
     """Gives a function that is told each phase as it begins."""
+    with _showing("import") as begin:
+        yield begin
+
+
+@contextlib.contextmanager
+def counting(task: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """A bar, and a function that is told how many steps are done and which one begins."""
+
+    def bar(done: int, step: str) -> str:
+        return f"{task} [{'#' * done}{'.' * (total - done)}] {step}".rstrip()
+
+    with _showing(bar(0, "")) as show:
+        yield lambda done, step: show(bar(done, step))
+
+
+@contextlib.contextmanager
+def _showing(first: str) -> Iterator[Callable[[str], None]]:
     status = _notebook_status() or _terminal_status()
     if status is None:
         yield lambda phase: None
         return
-    phases, done = ["import"], threading.Event()
+    phases, done = [first], threading.Event()
     # XLA does not return until it has finished, so another thread keeps the time. The context
     # tells Jupyter which cell it belongs to.
     context = contextvars.copy_context()

@@ -24,6 +24,7 @@ _FEWEST_CHANNELS = 32
 _FEWEST_TILES = 32
 _FEW_POSITIONS = 64
 _LARGE_KERNEL = 1 << 19
+_MOST_DEPTHWISE_TAPS = 128
 # These forms mix a kernel's axes, so XLA would move it between the devices in every run.
 _SPLIT = Declined("its kernel is split over devices")
 
@@ -60,6 +61,24 @@ def small_conv_as_dot(b: Builder, root: Node, context: RuleContext) -> Outcome:
     rows = b.transpose(b.reshape(kernel, shape=(kernel.type.size // filters, filters)), perm=(1, 0))
     geometry = {name: root.attrs[name] for name in ("strides", "pads", "dilations")}
     return b.streamed_conv(x, rows, *bias, window=window, **geometry)
+
+
+@rule(Op("conv"), exact=False)
+def depthwise_conv_by_taps(b: Builder, root: Node, context: RuleContext) -> Outcome:
+    """A depthwise convolution is a sum of shifted slices, which XLA vectorizes."""
+    x, kernel, *_ = root.inputs
+    if (
+        not _is_laid_out(root)
+        or not 1 < root.attrs["groups"] == x.shape[-1]
+        or not root.output.type.size
+    ):
+        return None
+    if math.prod(kernel.shape[:-2]) > _MOST_DEPTHWISE_TAPS or not x.type.is_float:
+        return Declined("it has a large window, or integers")
+    if context.split_of(kernel.constant):
+        return _SPLIT
+    geometry = {name: root.attrs[name] for name in ("strides", "pads", "dilations")}
+    return b.depthwise_conv(*root.inputs, **geometry)
 
 
 @rule(Op("conv"), exact=False)

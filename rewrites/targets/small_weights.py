@@ -6,7 +6,7 @@ Few rows and many read the same array, so a decoder's prompt and its tokens shar
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +27,8 @@ _BY_OUTPUTS = "...mk,...nk->...mn"
 
 
 class _Packed(NamedTuple):
+    """Each has a row for each column of the product."""
+
     words: Constant
     scales: Constant
     zeros: Constant
@@ -45,15 +47,19 @@ def pack_weight(b: Builder, root: Node, x: Value, context: RuleContext) -> Outco
     has_few_rows = _rows(x) <= _FEW_ROWS[packed.bits]
     if not has_few_rows and packed.bits == 8:
         return Declined("it has many rows, for which the weight is dequantized before the run")
-    operands = [b.constant(settled(each)) for each in packed[:3]]
-    layout = {"bits": packed.bits, "blocks": packed.blocks}
+    is_cpu, constants = context.platform == "cpu", list(packed[:3])
+    constants = (
+        [recipe("transpose", each, perm=(1, 0)) for each in constants] if is_cpu else constants
+    )
+    operands = [b.constant(settled(each)) for each in constants]
+    layout: dict[str, Any] = {"bits": packed.bits, "blocks": packed.blocks}
     if has_few_rows:
-        op = "packed_slab_matmul" if context.platform == "cpu" else "packed_reduce_matmul"
-        return b.emit(op, x, *operands, **layout)
-    if context.platform == "cpu" and x.dtype == np.float16:
-        wide = b.unpack_words(*operands, bits=packed.bits, blocks=packed.blocks, to=np.float32)
-        return b.cast(b.matmul(b.cast(x, to=np.float32), wide), to=x.dtype)
-    return b.matmul(x, b.emit("unpack_words", *operands, **layout, to=x.dtype))
+        return b.emit(
+            "packed_slab_matmul" if is_cpu else "packed_reduce_matmul", x, *operands, **layout
+        )
+    dtype = np.dtype(np.float32) if is_cpu and x.dtype == np.float16 else x.dtype  # a faster dot
+    matrix = b.emit("unpack_words", *operands, **layout, axis=int(not is_cpu), to=dtype)
+    return b.cast(b.matmul(b.cast(x, to=dtype), matrix), to=x.dtype)
 
 
 def _packed(weight: Value) -> _Packed | Declined | None:
@@ -104,7 +110,6 @@ def _packed(weight: Value) -> _Packed | Declined | None:
         zeros = recipe("add", wide, Literal(np.array(offset, np.int16)))
     words = recipe("pack_words", rows, bits=stored_bits, offset=offset)
     scales, zeros = (recipe("reshape", x, shape=x.type.shape[:2]) for x in (scales, zeros))
-    words, scales, zeros = (recipe("transpose", x, perm=(1, 0)) for x in (words, scales, zeros))
     return _Packed(words, scales, zeros, bits, blocks)
 
 

@@ -1,0 +1,61 @@
+"""What the tuner may change: each is faster on some devices, and slower on others."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from jaxgraph.compiler.options import Options
+from jaxgraph.rewrites.pipeline import TUNABLE
+
+_WITH_CONVOLUTIONS = (
+    "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
+)
+
+
+@dataclass(frozen=True)
+class Alternative:
+    name: str
+    without: str | None = None  # a rule
+    xla: tuple[tuple[str, Any], ...] = ()
+    needs: str | None = None  # an op
+
+    def changes(self, fired: Collection[str], ops: Collection[str]) -> bool:
+        """Whether it bears on a program with these ops, in which these rules have fired."""
+        return self.without in (None, *fired) and self.needs in (None, *ops)
+
+    def applied(self, options: Options) -> Options:
+        disabled = (*options.rules.disable, *filter(None, [self.without]))
+        rules = dataclasses.replace(options.rules, disable=disabled)
+        return dataclasses.replace(options, rules=rules, xla=options.xla + self.xla)
+
+
+def _xla(name: str, needs: str | None = None, **options: Any) -> Alternative:
+    return Alternative(name, xla=tuple(options.items()), needs=needs)
+
+
+_OF_XLA = {
+    "cpu": (
+        _xla("with 512-bit vectors", xla_cpu_prefer_vector_width=512),
+        _xla("with Eigen's dots", xla_cpu_experimental_ynn_fusion_type=""),
+    ),
+    "gpu": (
+        _xla(
+            "with convolutions in CUDA graphs",
+            "conv",
+            xla_gpu_enable_command_buffer=_WITH_CONVOLUTIONS,
+        ),
+        _xla(
+            "with cuBLASLt for Triton's dots",
+            xla_gpu_enable_triton_gemm=False,
+            xla_gpu_enable_cublaslt=True,
+        ),
+    ),
+}
+
+
+def alternatives(platform: str) -> list[Alternative]:
+    rules = (Alternative(f"without {rule.name}", rule.name) for rule in TUNABLE)
+    return [*rules, *_OF_XLA.get(platform, ())]

@@ -1,0 +1,148 @@
+"""Times a program's alternatives on its device, and keeps those that win by more than the noise."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgraph.compiler.alternatives import Alternative, alternatives
+from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.compiler.options import Options, Trial
+from jaxgraph.errors import Error
+from jaxgraph.ir.types import is_float
+from jaxgraph.util import progress
+
+Call = Callable[[], Mapping[str, Any]]
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 100
+_LEAST_NOISE = 0.01  # two compilations of one program differ by as much
+# From a median absolute deviation to about 2.6 standard errors of the median, times √n.
+_CONFIDENCE = 2.6 * 1.253 * 1.483
+
+clock = time.perf_counter
+
+
+def tune(
+    options: Options, make: Callable[[Options, bool], Compilation], inputs: Mapping[str, Any]
+) -> Options:
+    """The options with the winners applied. `make` compiles, if not told to be lazy."""
+    assert options.tune is not None
+    if not options.target.can_run or options.partitioning or options.dump:
+        raise Error("tune needs one device that can run the model, and no dump_to")
+    deadline, plain = clock() + options.tune, dataclasses.replace(options, tune=None)
+    first = make(plain, True).first
+    key = b"tuning" + first.executable.key + ascii(plain.rules.disable).encode()
+    if options.cache and (stored := options.cache.read(key)):
+        trials = [Trial(**each) for each in json.loads(stored)]
+    else:
+
+        def program(chosen: Sequence[Alternative]) -> Call:
+            compilation = make(_applied(dataclasses.replace(plain, cache=None), chosen), False)
+            return lambda: compilation.run(inputs)
+
+        stages = [first]
+        if not first.is_last:  # only a run shows the others
+            (whole := make(plain, False)).run(inputs)
+            stages = whole.compiled_stages()
+        graphs = [stage.imported.graph for stage in stages]
+        fired = {each.rule for graph in graphs for each in graph.ledger.applications}
+        ops = {node.op for graph in graphs for node in graph.walk()}
+        candidates = [x for x in alternatives(options.target.platform) if x.changes(fired, ops)]
+        trials = search(candidates, program, deadline, _tolerance(options))
+        if options.cache:
+            options.cache.write(key, json.dumps([vars(each) for each in trials]).encode())
+    kept = {trial.name for trial in trials if trial.is_kept}
+    chosen = [each for each in alternatives(options.target.platform) if each.name in kept]
+    return dataclasses.replace(_applied(plain, chosen), trials=tuple(trials))
+
+
+def _applied(options: Options, chosen: Sequence[Alternative]) -> Options:
+    for each in chosen:
+        options = each.applied(options)
+    return options
+
+
+def search(
+    candidates: Sequence[Alternative],
+    program: Callable[[Sequence[Alternative]], Call],
+    deadline: float,
+    tolerance: float,
+) -> list[Trial]:
+    """Tries each on top of the winners so far, with an equal share of the time that is left."""
+    chosen, trials = list[Alternative](), []
+    with progress.counting("tuning", len(candidates)) as begin:
+        expected = (best := program(chosen))()
+        for done, each in enumerate(candidates):
+            begin(done, each.name)
+            if (left := deadline - (now := clock())) <= 0:
+                trials.append(Trial(each.name, note="there was no time left"))
+                continue
+            try:
+                outputs = (rival := program([*chosen, each]))()
+                if differing := _differing(outputs, expected, tolerance):
+                    trials.append(Trial(each.name, note=f"its output {differing!r} differs"))
+                    continue
+                gain, noise = _race(best, rival, now + left / (len(candidates) - done))
+            except (Error, jax.errors.JaxRuntimeError) as error:
+                trials.append(
+                    Trial(each.name, note=f"it failed: {str(error).splitlines()[0]:.200}")
+                )
+                continue
+            trials.append(trial := Trial(each.name, gain, noise))
+            if trial.is_kept:
+                best, chosen = rival, [*chosen, each]
+    return trials
+
+
+def _race(best: Call, rival: Call, deadline: float) -> tuple[float, float]:
+    """The share of the time that the rival saves, and its uncertainty. Each goes first in turn."""
+
+    def seconds(call: Call) -> float:
+        start = clock()
+        call()
+        return max(clock() - start, 1e-9)
+
+    ratios: list[float] = []
+    while True:
+        first, second, third, fourth = map(seconds, (best, rival, rival, best))
+        ratios.append(math.log(first * fourth / (second * third)) / 2)
+        if len(ratios) >= _FEWEST_ROUNDS:
+            middle = statistics.median(ratios)
+            spread = statistics.median(abs(each - middle) for each in ratios)
+            noise = max(_CONFIDENCE * spread / math.sqrt(len(ratios)), _LEAST_NOISE)
+            is_clear = abs(middle) > 3 * noise or noise == _LEAST_NOISE
+            if is_clear or len(ratios) >= _MOST_ROUNDS or clock() >= deadline:
+                return 1 - math.exp(-middle), noise
+
+
+def _tolerance(options: Options) -> float:
+    """Of an output's largest element. A GPU's float32 dots round their operands to TF32."""
+    if options.precision in ("bfloat16", "float16"):
+        return 2e-2
+    return 5e-3 if options.target.platform == "gpu" and not options.precision else 1e-4
+
+
+def _differing(
+    outputs: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float
+) -> str | None:
+    def agree(a: np.ndarray, b: np.ndarray) -> bool:
+        if np.shape(a) != np.shape(b) or not is_float(np.asarray(b).dtype):
+            return np.array_equal(a, b)
+        allowed = max(tolerance, 2e-2 if np.asarray(b).itemsize < 4 else 0)
+        a, b = (np.asarray(each, np.float64) for each in (a, b))
+        peak = np.abs(b[np.isfinite(b)]).max(initial=0)
+        return np.allclose(a, b, rtol=0, atol=allowed * peak, equal_nan=True)
+
+    for name, value in expected.items():
+        ours, theirs = jax.tree.leaves(outputs[name]), jax.tree.leaves(value)
+        if len(ours) != len(theirs) or not all(map(agree, ours, theirs)):
+            return name
+    return None
