@@ -37,11 +37,13 @@ models: $(EXPORT_VENV)/.installed $(OPTIMUM_VENV)/.installed
 
 test-models: $(FULL) models
 	$(BIN)/pytest -m models $(ARGS)
+	$(OPTIMUM_VENV)/bin/python -m benchmarks.optimum_generate
 
 benchmark: $(FULL) models
 	$(BIN)/pip install --quiet openvino
 	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" \
-		buckets index_checks dots startup symbols scale growth load debugging explorer; do \
+		buckets index_checks dots startup symbols scale growth load debugging explorer \
+		decoding op_families restart tuning; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
 
 $(BIN)/python:

@@ -9,7 +9,7 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import numpy as np
 import transformers
@@ -20,23 +20,22 @@ import jaxgraph
 from benchmarks import timing, zoo
 
 
-def chat() -> str:
+def chat() -> bool:
     folder = zoo.path("smollm2-optimum").parent
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer("The three largest cities of France are", return_tensors="pt")
-    tokens = ORTModelForCausalLM.from_pretrained(folder).generate(
-        **prompt, max_new_tokens=30, do_sample=False
-    )
-    return tokenizer.decode(tokens[0])
+    model = ORTModelForCausalLM.from_pretrained(folder)
+    return agrees([model], lambda: tokenizer.decode(model.generate(**prompt, max_new_tokens=30)[0]))
 
 
-def transcribe() -> str:
+def transcribe() -> bool:
     """Piper speaks the sentence, so that no recording is needed."""
     folder = zoo.path("whisper").parent
     processor = transformers.AutoProcessor.from_pretrained(folder)
     heard = processor(_speech(), sampling_rate=16000, return_tensors="pt").input_features
     model = ORTModelForSpeechSeq2Seq.from_pretrained(folder, use_merged=True)
-    return processor.decode(model.generate(heard, max_new_tokens=30, language="en")[0])
+    parts = [model.encoder, model.decoder]
+    return agrees(parts, lambda: processor.decode(model.generate(heard, language="en")[0]))
 
 
 def _speech() -> np.ndarray:
@@ -51,15 +50,14 @@ def _speech() -> np.ndarray:
     return np.interp(np.arange(0, len(sound), 22050 / 16000), np.arange(len(sound)), sound)
 
 
-def agrees(module: str, generate: Callable[[], str]) -> bool:
+def agrees(parts: list[Any], generate: Callable[[], str]) -> bool:
     expected = generate()
-    with mock.patch(
-        f"optimum.onnxruntime.{module}.InferenceSession", side_effect=jaxgraph.InferenceSession
-    ) as made:
-        text = generate()
+    for part in parts:
+        part.session = jaxgraph.InferenceSession(part.path)
+    text = generate()
     print(f"ONNX Runtime: {expected!r}\njaxgraph:     {text!r}")
-    return made.called and text == expected
+    return text == expected
 
 
 if __name__ == "__main__":
-    sys.exit(not all([agrees("modeling_decoder", chat), agrees("modeling_seq2seq", transcribe)]))
+    sys.exit(not all([chat(), transcribe()]))

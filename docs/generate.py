@@ -46,6 +46,10 @@ attribute or a mode that is not implemented is refused. [Running models](running
 Affine, Crop, DynamicSlice, ImageScaler, ParametricSoftplus, Scale and ScaledTanh are experimental
 ops that ONNX has dropped. They run as in ONNX Runtime, and so does MeanVarianceNormalization before
 opset 9. MatMulBnb4 with `transB=0` follows its schema, which ONNX Runtime's CPU kernel does not.
+
+QMoE without `router_weights` always normalizes its chosen experts' shares, as ONNX Runtime's CPU kernel
+does. For more tokens than experts over `k`, MoE and QMoE compute every expert. Their sparse mixer, float
+codes and CUDA layouts are refused, and so is the `state_window` of the recurrent ops.
 """
 
 # The axes of an op's first input that it pins. ONNX's node tests hold the list to be whole.
@@ -55,8 +59,8 @@ PINS = {
         "all": "AffineGrid Col2Im DeformConv DequantizePacked MaxRoiPool MaxUnpool Unique Pack "
         "Unpack NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss NonMaxSuppression TensorScatter",
         "heads and their size": "Attention FlexAttention RotaryEmbedding LinearAttention "
-        "MultiHeadAttention QAttention",
-        "heads and their size; with a past, all": "GroupQueryAttention",
+        "GroupQueryAttention MultiHeadAttention QAttention",
+        "the features": "MoE QMoE",
         "channels": "Conv ConvTranspose ConvInteger QLinearConv CausalConvWithState "
         "FusedConv GroupNormalization InstanceNormalization",
         "the batch": "DynamicQuantizeLSTM",

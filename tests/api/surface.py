@@ -46,6 +46,9 @@ def results():
         "report": program.report(),
         "fn": model.to_jax()[0],
         "module": model.to_flax(),
+        "stateful": model.with_state({"image": None}),
+        "session": jaxgraph.InferenceSession(demo_network.build()),
+        "trial": model.compile(tune=1e-9).tuning[0],
     }
 
 
@@ -78,7 +81,15 @@ def exported():
         for key in module.__all__:
             name, item = f"{module.__name__}.{key}", getattr(module, key)
             yield name
-            is_made_by_us = key in ("Model", "Program", "SourceMap", "Rule", "Node", "Value")
+            is_made_by_us = key in (
+                "StatefulProgram",
+                "Model",
+                "Program",
+                "SourceMap",
+                "Rule",
+                "Node",
+                "Value",
+            )
             if isinstance(item, type) and issubclass(item, Exception):
                 yield f"{name} is a {item.__base__.__name__}"
             elif not is_made_by_us and key != "Backend":
