@@ -32,7 +32,7 @@ def main() -> None:
         rounds = [(in_new_process(folder), in_new_process("")) for _ in range(3)]
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"{timing.describe_machine()}\n{NAME}: the first start {cold:.2f} s, a restart {ours:.2f} s,"
+        f"{timing.describe_machine()}\n{NAME}: a first start {cold:.2f} s, a restart {ours:.2f} s,"
     )
     print(f"which is {ours / peer:.2f} times the peer's {peer:.2f} s")
 

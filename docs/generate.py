@@ -47,9 +47,9 @@ Affine, Crop, DynamicSlice, ImageScaler, ParametricSoftplus, Scale and ScaledTan
 ops that ONNX has dropped. They run as in ONNX Runtime, and so does MeanVarianceNormalization before
 opset 9. MatMulBnb4 with `transB=0` follows its schema, which ONNX Runtime's CPU kernel does not.
 
-QMoE without `router_weights` always normalizes its chosen experts' shares, as ONNX Runtime's CPU kernel
-does. For more tokens than experts over `k`, MoE and QMoE compute every expert. Their sparse mixer, float
-codes and CUDA layouts are refused, and so is the `state_window` of the recurrent ops.
+QMoE without `router_weights` always normalizes its chosen experts' shares, as ONNX Runtime's CPU
+kernel does. For more tokens than experts over `k`, MoE and QMoE compute every expert. Their sparse
+mixer, float codes and CUDA layouts are refused, and so is the `state_window` of the recurrent ops.
 """
 
 # The axes of an op's first input that it pins. ONNX's node tests hold the list to be whole.

@@ -153,7 +153,7 @@ class State(ProcessLocal):
             if pair.input in constants:
                 default = np.array(evaluate(constants[pair.input]))
                 return Held(default, default.shape)
-            type = TensorType(pair.declared.dtype, pair.first_shapes(sizes, batch)[attempt])
+            type = pair.first_types(sizes, batch)[attempt]
             require_bytes(self._interface.limits, f"the state {pair.input!r}", type)
             return Held(np.zeros(type.shape, type.dtype), type.shape)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgraph.converters.reading.source import Declared, SourceGraph
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.axes import Shape
 
 
@@ -20,7 +21,7 @@ class Pair(NamedTuple):
     result: Declared
     placeholders: frozenset[Shape]  # results that stand for "unchanged"
 
-    def first_shapes(self, sizes: Mapping[str, int], batch: int) -> tuple[Shape, Shape]:
+    def first_types(self, sizes: Mapping[str, int], batch: int) -> tuple[TensorType, TensorType]:
         """Two guesses, given the other inputs' sizes. An axis that those leave open is empty.
 
         If they decide none, the batch axis may be unnamed. It is then the first of several open
@@ -33,11 +34,11 @@ class Pair(NamedTuple):
         for dim, after in zip(self.declared.shape, results, strict=True):
             grows = isinstance(after, str) and after != dim and after not in sizes and bool(shape)
             shape.append(dim if isinstance(dim, int) else None if grows else sizes.get(dim or ""))
-        empty = tuple(size or 0 for size in shape)
+        empty = TensorType(self.declared.dtype, (size or 0 for size in shape))
         if None not in shape or any(dim in sizes for dim in self.declared.shape):
             return empty, empty
         first = shape.index(None)
-        batched = (*empty[:first], batch, *empty[first + 1 :])
+        batched = TensorType(empty.dtype, (*empty.shape[:first], batch, *empty.shape[first + 1 :]))
         return batched if shape.count(None) > 1 else empty, batched
 
 

@@ -49,8 +49,8 @@ def concat(p: Padder, node: Node) -> Value:
     parts, axis = p.operands(node), node.attrs["axis"]
     has_room = parts[0].shape[axis] == p.capacity(node.output.shape[axis])
     if len(parts) == 2 and parts[0] in p.zeroed and has_room:
-        start = p.size(node.inputs[0].shape[axis])
-        p.zeroed.add(y := p.write_at(parts[0], _zeroed(p, node.inputs[1]), start, axis=axis))
+        length = p.size(node.inputs[0].shape[axis])
+        p.zeroed.add(y := p.write_at(parts[0], _zeroed(p, node.inputs[1]), length, axis=axis))
         return y
     y = p.concat(*parts, axis=axis)
     starts = itertools.accumulate((value.shape[axis] for value in node.inputs), initial=0)
