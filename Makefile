@@ -10,7 +10,7 @@ comma := ,
 BASE := $(VENV)/.installed
 FULL := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo environment test test-notebooks lint docs models test-models benchmark
+.PHONY: demo environment test test-notebooks test-gpu lint docs models test-models benchmark
 
 demo: $(BASE)
 	$(BIN)/jaxgraph demo
@@ -22,6 +22,10 @@ test: $(FULL)
 
 test-notebooks: $(FULL)
 	$(BIN)/pytest -m notebooks $(ARGS)
+
+# It uses PYTHON as it is, since a GPU's machine may have no network.
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 lint: $(FULL)
 	$(BIN)/ruff check .

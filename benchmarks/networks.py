@@ -1,4 +1,4 @@
-"""ResNet-50, BERT-base and distilgpt2 in plain PyTorch, with seeded weights."""
+"""ResNet-50, BERT-base, distilgpt2 and a cached decoder in plain PyTorch, with seeded weights."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from benchmarks import decoder
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Layer(nn.Module):
         self.first_norm, self.second_norm = _norm(width), _norm(width)
 
     def attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        width, heads, tokens = self.config.width, self.config.heads, self.config.tokens
+        width, heads, tokens = self.config.width, self.config.heads, x.shape[1]
         parts = [part for project in self.projections for part in project(x).split(width, -1)]
         q, k, v = (part.view(-1, tokens, heads, width // heads).transpose(1, 2) for part in parts)
         y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=self.is_decoder)
@@ -121,7 +123,7 @@ class Transformer(nn.Module):
         return {"input_ids": torch.randint(self.config.vocabulary, (batch, self.config.tokens))}
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.words(ids) + self.positions.weight[: self.config.tokens]
+        return self.words(ids) + self.positions.weight[: ids.shape[1]]
 
 
 class Bert(Transformer):
@@ -154,6 +156,38 @@ class Gpt2(Transformer):
         return functional.linear(self.norm(x), self.words.weight).float()
 
 
+class Decoder(nn.Module):
+    """One step of `benchmarks.decoder`. Its cache has a fixed size, as CUDA graphs need."""
+
+    def __init__(self, config: decoder.Config) -> None:
+        super().__init__()
+        self.config = config
+        for name, array in decoder.weights(config).items():
+            matrix = torch.from_numpy(array)
+            self.register_parameter(name, nn.Parameter(matrix, requires_grad=False))
+
+    def empty_cache(self) -> list[Tensor]:
+        shape = (1, self.config.heads, self.config.positions, decoder.HEAD_SIZE)
+        return [self.words.new_zeros(shape) for _ in range(2 * self.config.layers)]
+
+    def forward(self, token: Tensor, position: Tensor, cache: list[Tensor]) -> Tensor:
+        x, width = self.words[token] + self.positions[position], [self.config.width]
+        seen = (torch.arange(self.config.positions, device=x.device) <= position)[None]
+        for i in range(self.config.layers):
+            a, keys, values = functional.layer_norm(x, width), cache[2 * i], cache[2 * i + 1]
+            q, k, v = (
+                (a @ getattr(self, f"{name}{i}")).view(1, -1, 1, decoder.HEAD_SIZE)
+                for name in ("query", "key", "value")
+            )
+            keys.index_copy_(2, position, k)
+            values.index_copy_(2, position, v)
+            y = functional.scaled_dot_product_attention(q, keys, values, seen)
+            x = x + y.reshape(x.shape) @ getattr(self, f"output{i}")
+            up = functional.layer_norm(x, width) @ getattr(self, f"up{i}")
+            x = x + functional.gelu(up, approximate="tanh") @ getattr(self, f"down{i}")
+        return functional.linear(functional.layer_norm(x, width), self.words).float()
+
+
 _SMALL_TRANSFORMER = TransformerConfig(1, 100, 16, width=32, heads=2, tokens=8)
 
 # name -> the class, its published configuration, and a small one
@@ -161,6 +195,7 @@ _NETWORKS = {
     "resnet50": (ResNet, ResNetConfig(), ResNetConfig((1, 1), width=8, classes=10, pixels=32)),
     "bert": (Bert, TransformerConfig(12, 28996, 512), _SMALL_TRANSFORMER),
     "distilgpt2": (Gpt2, TransformerConfig(6, 50257, 1024), _SMALL_TRANSFORMER),
+    "decoder": (Decoder, decoder.Config(), decoder.SMALL),
 }
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 import onnx
 
 from jaxgraph.compiler.compilation import Compilation
@@ -170,14 +169,8 @@ def profile(
         raise Error(f"runs must be 1 or more, not {runs!r}")
 
     def run() -> None:
-        wait_for(execute(_ProfilingCaller()).values())
+        wait_for(execute(Caller()).values())
 
     run()
     events, wall_seconds = trace.record(run, runs)
-    executables = tuple(stage.executable.for_profiling() for stage in compilation.compiled_stages())
-    return Profile(compilation.source_map(executables), events, wall_seconds, runs)
-
-
-class _ProfilingCaller(Caller):
-    def in_xla(self, stage: Stage, arrays: list[Any], keys: np.ndarray | None) -> tuple[Any, ...]:
-        return stage.executable.for_profiling()(arrays, keys)
+    return Profile(compilation.source_map(), events, wall_seconds, runs)

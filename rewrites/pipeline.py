@@ -181,7 +181,10 @@ PASSES = (
         ),
     ),
     # cuDNN's call has no forward derivative, and `jax.export` refuses it.
-    Pass("library calls", (Only([_GPU, _RUN, _NOT_HIGHEST], gpu.attention_to_cudnn),)),
+    Pass(
+        "library calls",
+        (Only([_GPU, _RUN, _NOT_HIGHEST], gpu.attention_to_cudnn, gpu.zero_after_projection),),
+    ),
     # Last, since other rules need the adds that these absorb, and none sees through their ops.
     Pass(
         "joining",
@@ -207,6 +210,10 @@ PASSES = (
                 small_weights.float16_dot_in_float32,
             ),
         ),
+    ),
+    Pass(
+        "matrix layout",
+        (Only([_GPU, _RUN, _NO_MESH], layout.align_weight, layout.integer_weight_outputs_first),),
     ),
     # Integers have no NaN for a bad index to read, and only `run` raises.
     Pass("lookups", (lookups.poison_bad_rows,), is_optional=False),

@@ -1,7 +1,9 @@
 import importlib.util
 import os
 import shutil
+from pathlib import Path
 
+import jax
 import pytest
 
 from jaxgraph.converters.importing.importer import ConverterError
@@ -23,6 +25,15 @@ TOOLS = {
         'needs XLA\'s GPU compiler: pip install ".[cuda-compile]"',
     ),
 }
+
+
+def pytest_configure(config):
+    """Pins all but a run of `tests/gpu` alone to the CPU: a GPU's TF32 misses our tolerances."""
+    paths = [Path(config.invocation_params.dir, x.partition("::")[0]) for x in config.args]
+    on_gpu = Path(__file__).resolve().with_name("gpu")
+    if not paths or not all(path.resolve().is_relative_to(on_gpu) for path in paths):
+        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
+        jax.config.update("jax_platforms", "cpu")
 
 
 def pytest_runtest_setup(item):

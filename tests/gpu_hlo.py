@@ -14,11 +14,11 @@ needs_cudnn = pytest.mark.skipif(not HAS_CUDNN, reason="needs nvidia-cudnn-cu13"
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?:  .*\n)+)", re.MULTILINE)
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _VIEWS = ("bitcast", "reshape")
-_MOVES = ("transpose", "copy", "convert", "concatenate")
+_MOVES = ("transpose", "copy", "convert", "concatenate", "pad")
 
 
 def moved_weights(hlo):
-    """How often each opcode re-lays or casts a weight matrix at run time, in a fusion or alone."""
+    """How often each opcode re-lays, pads or casts a weight matrix at run time, fused or not."""
     computations = {entry or name: body for entry, name, body in _COMPUTATION.findall(hlo)}
     found = collections.Counter()
 
@@ -46,6 +46,18 @@ def moved_weights(hlo):
 
 def library_calls(hlo, target):
     return [name for name, text in kernel_texts(hlo).items() if f'"__cudnn${target}' in text]
+
+
+def attention_masks(hlo):
+    """For each fused attention: its type of mask, and whether it has a bias."""
+    texts = map(kernel_texts(hlo).get, library_calls(hlo, "fmha"))
+    return [(re.search(r'"mask_type": ?"(\w+)"', x)[1], "fmhaScaleBias" in x) for x in texts]
+
+
+def without_triton(program):
+    """The HLO if cuBLAS gets every dot, as a real card's autotuning may decide."""
+    lowered = program._compilation.first.executable.lower()
+    return lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text()
 
 
 def between_convolutions(hlo):

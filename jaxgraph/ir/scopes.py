@@ -1,7 +1,8 @@
 """The scope token that carries symbols through JAX and XLA: `onnx[id|id]`.
 
 Ordinary names stay as they are, so `grep -F` finds them. What XLA would cut or escape is
-percent-encoded. A set too long for the token ends in `%+key`, a key into the source map.
+percent-encoded, as are `#` and `::`, at which its GPU profiler cuts a kernel's title. A set too
+long for the token ends in `%+key`, a key into the source map.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from jaxgraph.ir.ledger import Origin
 # a user's own transformations, put around the tokens.
 _BUDGET = 768
 _CONTROL_FLOW_OVERHEAD = len("/while/body/closed_call/")
-_SAFE = "".join(sorted(set(string.punctuation + " ") - set("@\"'\\[]|%")))
+_SAFE = "".join(sorted(set(string.punctuation + " ") - set("@\"'\\[]|%#")))
 _KEY_MARK = "%+"
 _TOKEN = re.compile(r"onnx\[([^\[\]]*)\]")
 
@@ -67,7 +68,7 @@ def heaviest_first(ids: list[str], origins: Mapping[str, Origin]) -> list[str]:
 
 
 def encode(ids: list[str], budget: int = _BUDGET) -> str:
-    parts = [quote(id, safe=_SAFE, errors="surrogatepass") for id in ids]
+    parts = list(map(escape, ids))
     whole = f"onnx[{'|'.join(parts)}]"
     if len(whole) <= budget:
         return whole
@@ -88,6 +89,10 @@ def decode(op_name: str) -> list[Scope]:
         key = parts.pop().removeprefix(_KEY_MARK) if parts[-1].startswith(_KEY_MARK) else None
         scopes.append(Scope(match[0], tuple(map(_unescape, filter(None, parts))), key))
     return scopes
+
+
+def escape(id: str) -> str:
+    return quote(id, safe=_SAFE, errors="surrogatepass").replace("::", "%3A%3A")
 
 
 def _unescape(part: str) -> str:

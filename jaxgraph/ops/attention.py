@@ -106,9 +106,23 @@ def append_to_cache(
 
 @op()
 def cudnn_attention(
-    q: Array, k: Array, v: Array, bias: Array | None = None, *, scale: float
+    q: Array, k: Array, v: Array, *masks: Array, scale: float, is_causal: bool = False
 ) -> Array:
-    """`attention` for half operands. `bias` has their type, four axes, and a row for each query."""
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    y = jax.nn.dot_product_attention(q, k, v, bias, scale=scale, implementation="cudnn")
+    """`attention` for half operands. With `is_causal`, query i sees no key after the i-th.
+
+    `masks` has a bias, or lengths, or both in that order. The bias has the operands' type, four
+    axes, and a row for each query. The lengths are each example's number of keys, as int32.
+    """
+    bias = next((x for x in masks if x.ndim == 4), None)
+    lengths = next((x for x in masks if x.ndim == 1), None)
+    y = jax.nn.dot_product_attention(
+        q.swapaxes(1, 2),
+        k.swapaxes(1, 2),
+        v.swapaxes(1, 2),
+        bias,
+        scale=scale,
+        is_causal=is_causal,
+        key_value_seq_lengths=lengths,
+        implementation="cudnn",
+    )
     return y.swapaxes(1, 2)

@@ -53,6 +53,12 @@ def integer_matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=np.int32)
 
 
+@op()
+def transposed_integer_matmul(x: Array, weight: Array) -> Array:
+    """`integer_matmul(x, weight.T)`."""
+    return lax.dot_general(x, weight, (([x.ndim - 1], [1]), ([], [])), None, np.int32)
+
+
 @op(axes=lambda *_, **attrs: Axes(["m", "", "m"], ["m"]), product=True, factors=slice(2))
 def grouped_matmul(
     x: Array, weights: Array, groups: Array, *, float32_result: bool = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import functools
 import io
+import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 from jaxgraph.provenance.records import Explanation, Kernel, stage_prefix
 from jaxgraph.provenance.source_map import SourceMap
-from jaxgraph.provenance.trace import Event
+from jaxgraph.provenance.trace import UNMATCHED, Event
 from jaxgraph.util import atomic, display
 from jaxgraph.util.display import Rows, Tabular, counted
 
@@ -67,13 +68,15 @@ class Profile(Tabular):
         self._map, self.runs, self.wall_seconds = source_map, runs, wall_seconds / runs
         self._events = _by_kernel(source_map, events)
         known = {kernel.name: kernel for kernel in source_map.kernels()}
-        spans, calls = Counter[str](), Counter[str]()
+        spans, calls = Counter[str](), _calls(self._events)
         for name, event in self._events:
             spans[name] += event.duration_ns  # type: ignore[assignment]
-            calls[name] += 1
-        own = dict(spans)
-        for name in spans.keys() & known.keys():  # a loop's event spans those of its body
-            if (outer := known[name].within) in own:
+        own, launched = dict(spans), {name for name, event in self._events if event.is_launch}
+        for name in spans.keys() & known.keys():
+            outer = known[name].within
+            if name in launched and outer is None:  # a stage's only kernel follows itself
+                calls[name] = max(calls[name], runs)
+            elif name not in launched and outer in own:  # a loop's event spans those of its body
                 own[outer] -= spans[name]
         kernels = [
             TimedKernel(
@@ -88,7 +91,7 @@ class Profile(Tabular):
 
     @property
     def named_fraction(self) -> float:
-        """The share of kernel time that has ONNX nodes."""
+        """The share of kernel time that has ONNX nodes. On a GPU, of all the device's events."""
         unnamed = sum(kernel.seconds for kernel in self.kernels if not kernel.nodes)
         return 1 - unnamed / self.total_seconds if unnamed else 1.0
 
@@ -191,8 +194,33 @@ class Profile(Tabular):
 
 
 def _by_kernel(source_map: SourceMap, events: Sequence[Event]) -> list[tuple[str, Event]]:
-    """Our events, each with its kernel's name. Those of other modules are left out."""
+    """The events, each with its kernel's name. On the CPU, other modules' are left out."""
     prefixes = {stage.module: stage_prefix(i) for i, stage in enumerate(source_map._stages)}
     prefixes[""] = ""
-    ours = (event for event in events if event.module in prefixes)
-    return [(prefixes[event.module] + event.instruction, event) for event in ours]
+    outer = {kernel.within for kernel in source_map.kernels()}
+
+    def name(event: Event) -> str:
+        if event.instruction.startswith(UNMATCHED):
+            return event.instruction
+        if event.module not in prefixes:
+            return f"{UNMATCHED}{event.module}/{event.instruction}"
+        prefix = prefixes[event.module]
+        if event.other_instruction and prefix + event.instruction in outer:
+            return prefix + event.other_instruction
+        return prefix + event.instruction
+
+    return [(name(e), e) for e in events if e.is_launch or e.module in prefixes]
+
+
+def _calls(events: Sequence[tuple[str, Event]]) -> Counter[str]:
+    """How often each kernel ran. A library's call on a GPU is any number of launches in a row."""
+    calls = Counter(name for name, event in events if not event.is_launch)
+    streams = defaultdict(list)
+    for name, event in sorted(events, key=lambda each: each[1].start_ns):
+        if event.is_launch and name.startswith(UNMATCHED):
+            calls[name] += 1
+        elif event.is_launch:
+            streams[event.track].append(name)
+    for names in streams.values():  # one call may use several
+        calls |= Counter(name for name, _ in itertools.groupby(names))
+    return calls

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 import time
 import warnings
@@ -14,6 +15,8 @@ import jax
 from jaxgraph.errors import Error
 
 _AT_ONCE_NS = 20_000  # less than any work that XLA hands to another thread
+_DEVICE = "/device:"
+UNMATCHED = "unmatched/"  # stands before the name of a GPU's event that is none of our kernels
 
 
 class Event(NamedTuple):
@@ -22,6 +25,13 @@ class Event(NamedTuple):
     track: str  # a thread, or a GPU's stream
     start_ns: float
     duration_ns: float
+    # In a loop on a GPU, the title may name both the kernel and the loop, in either order.
+    other_instruction: str = ""
+
+    @property
+    def is_launch(self) -> bool:
+        """A GPU has an event for each launch, copy or memset, and none that spans a loop."""
+        return self.track.startswith(_DEVICE)
 
 
 def record(run: Callable[[], object], runs: int) -> tuple[list[Event], float]:
@@ -60,7 +70,7 @@ def instruction_events(planes: Iterable[Any]) -> list[Event]:
     Where a GPU ran the kernels, the host's events for them are only their launches.
     """
     found = [(plane.name, *each) for plane in planes for each in _events(plane)]
-    found = [each for each in found if each[0].startswith("/device:")] or found
+    found = [each for each in found if each[2].is_launch] or found
     first: dict[str, tuple[str, int]] = {}
     for plane, ordinal, event in found:
         first[event.module] = min(first.get(event.module, (plane, ordinal)), (plane, ordinal))
@@ -75,11 +85,27 @@ def _events(plane: Any) -> Iterator[tuple[int, Event]]:
     records = [(line.name, event, dict(event.stats)) for line in lines for event in line.events]
     ends = _ends(records)
     for line_name, event, stats in records:
-        if "hlo_op" in stats:
+        instructions = _named(stats, "hlo_op", inside="name")
+        if not instructions and plane.name.startswith(_DEVICE):
+            instructions = [UNMATCHED + event.name]
+        if instructions:
             duration = max(event.duration_ns, ends.get(stats.get("_p"), 0) - event.start_ns)
-            module, track = str(stats.get("hlo_module", "")), f"{plane.name} {line_name}"
-            timed = Event(module, str(stats["hlo_op"]), track, event.start_ns, duration)
+            module = "".join(_named(stats, "hlo_module", inside="prefix")[:1])
+            track = f"{plane.name} {line_name}"
+            timed = Event(
+                module, instructions[0], track, event.start_ns, duration, *instructions[1:]
+            )
             yield int(stats.get("device_ordinal", 0)), timed
+
+
+def _named(stats: dict[str, Any], key: str, inside: str) -> list[str]:
+    """The values of a key in a GPU's titles, such as `Thunk:#name=onnx[/encoder,hlo_op=fusion.1#`.
+
+    XLA ends the name where the kernel's op names begin to differ. If that leaves a bracket open,
+    the profiler takes the rest of the title for part of the name.
+    """
+    swallowed = re.findall(rf",{key}=([^,]+)", str(stats.get(inside, "")))[-1:]
+    return [*swallowed, *([str(stats[key])] if key in stats else [])]
 
 
 def _ends(records: list[tuple[str, Any, dict[str, Any]]]) -> dict[Any, float]:

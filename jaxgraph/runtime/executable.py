@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import functools
 import hashlib
 import itertools
@@ -89,7 +88,6 @@ class Executable:
         self._out_sharding: jax.sharding.Sharding | None = target.sharding
         self._lowered: jax.stages.Lowered | None = None
         self._compiled: jax.stages.Compiled | None = None
-        self._unbuffered: Executable | None = None
         self._has_run = False
 
     @functools.cached_property
@@ -184,16 +182,6 @@ class Executable:
             compiled = self.lower().compile(options)
         buffers.require_room_for_plan(compiled, self.graph, self._store.limits)
         return compiled
-
-    def for_profiling(self) -> Executable:
-        """On a GPU, the same kernels without the command buffers that hide them from a profile."""
-        if self.target.platform != "gpu":
-            return self
-        if self._unbuffered is None:
-            self._unbuffered = copy.copy(self)
-            vars(self._unbuffered).pop("hlo", None)
-            self._unbuffered._compiled = self._compile({"xla_gpu_enable_command_buffer": ""})
-        return self._unbuffered
 
     @functools.cached_property
     def hlo(self) -> str:

@@ -64,6 +64,11 @@ def is_moderate(factor: np.ndarray | float) -> bool:
     return bool(np.all((magnitude >= 1 / _LARGEST_FACTOR) & (magnitude <= _LARGEST_FACTOR)))
 
 
+def is_costly_to_copy(value: Value) -> bool:
+    """Whether copying three of these takes a GPU longer than launching two more kernels."""
+    return value.type.size >= 2**20
+
+
 def widened_from(value: Value) -> Value | None:
     """The 16-bit float that was cast to this float32. The whole ops do that cast themselves."""
     cast = made_by(value, "cast")

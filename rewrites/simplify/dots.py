@@ -11,9 +11,9 @@ from jaxgraph.ir.constants import Constant, before_swap
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.types import swaps_last_axes
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites.engine.helpers import made_by
+from jaxgraph.rewrites.engine.helpers import is_costly_to_copy, made_by
 from jaxgraph.rewrites.engine.pattern import Const, Op
-from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
+from jaxgraph.rewrites.engine.rules import HALF_TYPES, Declined, Outcome, RuleContext, rule
 
 # Query, key and value. With more, a kernel's name would say too little about its time.
 _MOST_IN_ONE = 3
@@ -27,7 +27,29 @@ def merge_dots(
     b: Builder, root: Node, x: Value, memo: dict[Value, _Waiting], context: RuleContext
 ) -> Outcome:
     """x @ A + a, x @ B + b -> slices of x @ concat(A, B) + concat(a, b), for up to three."""
+    if _feeds_cudnn(x, context):
+        return Declined("cuDNN's attention would need copies of the slices, which are large")
     return _merged(b, root, x, memo, context)
+
+
+def _feeds_cudnn(x: Value, context: RuleContext) -> bool:
+    """Whether `x` is large, and its dots are the query, key and value of a fused attention."""
+    is_half = context.precision in HALF_TYPES or x.dtype in HALF_TYPES.values()
+    if context.platform != "gpu" or context.purpose != "run" or context.is_faithful or not is_half:
+        return False
+    if len(x.uses) > 2 * _MOST_IN_ONE or not is_costly_to_copy(x):
+        return False
+    dots = [user for user in x.users if _can_merge(user, x)]
+    return len(dots) > 1 and all(map(_ends_in_attention, dots)) and context.why_no_cudnn() is None
+
+
+def _ends_in_attention(dot: Node) -> bool:
+    node = (_bias_add(dot) or [dot])[0]
+    while len(node.output.uses) == 1:
+        (node,) = node.output.users
+        if node.op not in ("reshape", "transpose"):
+            return node.op == "attention"
+    return False
 
 
 @rule(Op("integer_matmul", "x", Const()))

@@ -1,7 +1,7 @@
 """Attention on a GPU. A rule chooses cuDNN's kernel, since without cuDNN it cannot be traced.
 
 What is done to the result of a library call is a kernel of its own. With a mask of one row the same
-can be done to the operands instead, in the kernel that computes them.
+can be done to the operands instead, in the kernel that computes them, or else after the next dot.
 """
 
 from __future__ import annotations
@@ -15,27 +15,28 @@ import numpy as np
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS
-from jaxgraph.rewrites.engine.pattern import AnyOf, Op, Scalar
+from jaxgraph.rewrites.engine.helpers import is_costly_to_copy, made_by, number
+from jaxgraph.rewrites.engine.pattern import AnyOf, Const, Op, Scalar
 from jaxgraph.rewrites.engine.rules import HALF_TYPES, Declined, Outcome, RuleContext, rule
+from jaxgraph.rewrites.targets import masks
 
 _LARGEST_HEAD = 128  # on every GPU that has the kernel
 # In float32, a bias of this size rounds away any score below 32.
 _ABSORBING = 2.0**29
-# This far below the row's top a key has no weight, and the kernel's exponents are still accurate.
-_FLOOR = -(2.0**24)
 
 # The kernel's bias, the rows whose scores are lost, and those that are to be zeros.
-_Mask = tuple[Value, Value, Value | None]
+_Mask = tuple[Value, Value | None, Value | None]
 
 
 @rule(Op("attention"), exact=False)
 def attention_to_cudnn(
-    b: Builder, root: Node, memo: dict[Any, _Mask], context: RuleContext
+    b: Builder, root: Node, memo: dict[Any, Any], context: RuleContext
 ) -> Outcome:
     """Run half-precision attention in cuDNN's fused kernel, which never stores the scores.
 
     The kernel only adds a mask, so a score that is NaN or infinite then makes its row NaN, even
-    where the model overwrote it.
+    where the model overwrote it. What is provably causal, or a length, is passed as such, so that
+    the kernel skips the hidden keys.
     """
     q, k, v, *bias = root.inputs[:4]
     if q.dtype not in HALF_TYPES.values():
@@ -49,24 +50,79 @@ def attention_to_cudnn(
     size = q.shape[3]
     if size % 8 or size > _LARGEST_HEAD or v.shape[3] != size:
         return Declined(f"the heads are not of one size, a multiple of 8 up to {_LARGEST_HEAD}")
+    known = masks.Structure(is_complete=True)
+    if bias:
+        key: Any = (_unguarded(root), q.shape[2], k.shape[2])
+        known = memo[key] = memo.get(key) or masks.structure(*key)
+    if known.length is not None and context.weight_split:  # JAX would not split the lengths
+        known = masks.Structure(known.is_causal)
     # Not every version of cuDNN takes these, and a refusal would fail the whole compilation.
-    if k.shape[2] == 1 or (bias and k.shape[2] % 2):
+    if k.shape[2] == 1 or (not known.is_complete and k.shape[2] % 2):
         return Declined("there is one key, or a bias and an odd number of keys")
     if (reason := context.why_no_cudnn()) is not None:
         return Declined(reason)
-    scale = root.attrs["scale"]
-    if not bias:
-        return b.cudnn_attention(q, k, v, scale=scale, like=root)
-    key = (bias[0], q.dtype, q.shape[2], k.shape[2], root.attrs.get("zero_masked_rows", False))
-    if key not in memo or not memo[key][0].uses:
-        memo[key] = _mask(b, root, *key)
-    distances, lost, masked = memo[key]
-    # A row that a finite mask covers whole is uniform in the model.
-    q = b.where(lost, 0, q, like=root)
-    if masked is not None and masked.shape[1:3] == (1, 1):
-        v, masked = b.where(masked, 0, v, like=root), None  # fuses into what computes v
-    y = b.cudnn_attention(q, k, v, distances, scale=scale, like=root)
+    zeroes, operands, masked = root.attrs.get("zero_masked_rows", False), [], None
+    if not known.is_complete:
+        key = (bias[0], q.dtype, q.shape[2], k.shape[2], zeroes)
+        if key not in memo or not memo[key][0].uses:
+            memo[key] = _mask(b, root, *key)
+        distances, lost, masked = memo[key]
+        operands.append(distances)
+        if lost is not None:  # a row that a finite mask covers whole is uniform in the model
+            q = b.where(lost, 0, q, like=root)
+        if masked is not None and masked.shape[1:3] == (1, 1):
+            v, masked = b.where(masked, 0, v, like=root), None  # fuses into what computes v
+    if known.length is not None:
+        key = ("lengths", known.length, q.shape[0], k.shape[2], known.is_complete)
+        if key not in memo or not memo[key][0].uses:
+            memo[key] = _lengths(b, bias[0].producer or root, *key[1:])
+        lengths, empty = memo[key]
+        operands.append(lengths)
+        if empty is not None:
+            v = _filled(b, root, empty, 0 if zeroes else np.nan)
+    causal = {"is_causal": True} if known.is_causal else {}
+    y = b.cudnn_attention(q, k, v, *operands, scale=root.attrs["scale"], like=root, **causal)
     return y if masked is None else b.where(masked, 0, y, like=root)
+
+
+def _unguarded(attention: Node) -> Value:
+    """The bias before whole rows of it were replaced, if the results of those are zeroed."""
+    v, bias = attention.inputs[2:4]
+    if (guard := made_by(bias, "where")) is None:
+        return bias
+    rows, _, unguarded = guard.inputs
+    are_results_zeroed = all(_zeroes(user, rows) for user in attention.output.users)
+    is_zeroed = _zeroes_examples(v, guard) or (are_results_zeroed and rows.shape[-1:] in ((), (1,)))
+    return unguarded if is_zeroed else bias
+
+
+def _zeroes(node: Node, condition: Value) -> bool:
+    return node.op == "where" and node.inputs[0] is condition and number(node.inputs[1]) == 0
+
+
+def _zeroes_examples(v: Value, guard: Node) -> bool:
+    """Whether the guard replaces the bias of whole examples, and their values are zeros."""
+    rows = guard.inputs[0]
+    return v.producer is not None and _zeroes(v.producer, rows) and not set(rows.shape[-3:]) - {1}
+
+
+def _filled(b: Builder, attention: Node, empty: Value, fill: float) -> Value:
+    """The values, with `fill` in the examples that have no key, unless a guard zeroes those."""
+    v, bias = attention.inputs[2:4]
+    filled = b.where(empty, fill, v, like=attention)
+    if (guard := made_by(bias, "where")) and _zeroes_examples(v, guard):
+        return b.where(guard.inputs[0], 0, filled, like=attention)
+    return filled
+
+
+def _lengths(
+    b: Builder, like: Node, length: Value, batch: int, keys: int, is_only_mask: bool
+) -> tuple[Value, Value | None]:
+    """Each example's number of keys, which cuDNN needs to be positive, and where it was not."""
+    emit = functools.partial(b.emit, like=like)
+    lengths = emit("cast", emit("min", emit("max", length, 1), keys), to=np.int32)
+    lengths = emit("broadcast", emit("reshape", lengths, shape=[length.type.size]), shape=[batch])
+    return lengths, emit("less", length, 1) if is_only_mask else None
 
 
 def _mask(
@@ -77,13 +133,14 @@ def _mask(
     Layers share this work. Inside the op, it would bring every layer's names to each one's kernels.
     """
     emit = functools.partial(b.emit, like=bias.producer or root)
+    can_absorb = masks.may_reach(bias, _ABSORBING)
     if bias.dtype.itemsize < 4:
         bias = emit("cast", bias, to=np.float32)
     if bias.rank < 4:
         bias = emit("reshape", bias, shape=(1,) * (4 - bias.rank) + bias.shape)
     top = emit("reduce_max", bias, axes=[3], keepdims=True)
-    lost = emit("greater_equal", emit("abs", top), _ABSORBING)
-    distances = emit("max", emit("sub", bias, top), max(_FLOOR, float(jnp.finfo(half).min)))
+    lost = emit("greater_equal", emit("abs", top), _ABSORBING) if can_absorb else None
+    distances = emit("max", emit("sub", bias, top), max(masks.FLOOR, float(jnp.finfo(half).min)))
     masked = None
     if zeroes:  # otherwise such a row is NaN by now, as it should be
         masked = emit("equal", top, -np.inf)
@@ -147,6 +204,34 @@ def zero_attention_operands(b: Builder, root: Node, attention: Node, empty: Valu
         return Declined("the mask differs between heads or queries")
     if len(attention.output.uses) > 1:
         return Declined("the attention has another user")
+    if is_costly_to_copy(attention.inputs[0]):
+        return Declined("the operands are large, and may come straight from their dots")
     # Queries and keys too, so that no NaN in them gets through.
     operands = [b.where(empty, 0, x, like=root) for x in attention.inputs[:3]]
     return b.attention(*operands, *attention.inputs[3:], like=attention, **attention.attrs)
+
+
+_ZEROED = Op("where", "empty", Scalar(0), Op("cudnn_attention", name="attention"), name="choice")
+_MERGED_HEADS = Op("reshape", Op("transpose", _ZEROED, name="turn"), name="merge")
+
+
+@rule(Op("matmul", _MERGED_HEADS, Const()))
+def zero_after_projection(
+    b: Builder, root: Node, merge: Node, turn: Node, choice: Node, attention: Node, empty: Value
+) -> Outcome:
+    """Zero the rows of a fused attention after its projection, where that costs no kernel."""
+    batch, heads, queries, size = attention.output.shape
+    examples, by_head, rows, columns = (1, 1, 1, 1, *empty.shape)[-4:]
+    if turn.attrs["perm"] != (0, 2, 1, 3) or merge.output.shape[-1:] != (heads * size,):
+        return None
+    if by_head * columns != 1 or choice.output.type != attention.output.type:
+        return Declined("the mask is not one of whole rows")
+    if root.inputs[1].rank != 2 or any(len(x.output.uses) > 1 for x in (merge, turn, choice)):
+        return Declined("the zeroed attention has another user than one matrix")
+    x = b.transpose(attention.output, like=turn, **turn.attrs)
+    y = b.matmul(b.reshape(x, like=merge, **merge.attrs), root.inputs[1], like=root, **root.attrs)
+    empty = b.reshape(empty, shape=(examples, rows, 1), like=choice)
+    if y.shape[:-1] != (batch, queries):
+        empty = b.broadcast(empty, shape=(batch, queries, 1), like=choice)
+        empty = b.reshape(empty, shape=(*y.shape[:-1], 1), like=choice)
+    return b.where(empty, 0, y, like=choice)

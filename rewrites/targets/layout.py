@@ -16,9 +16,13 @@ from jaxgraph.ir.types import Permutation, compose, invert
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import as_tuple, ops_with
 from jaxgraph.rewrites.engine.helpers import rearranged, recipe, settled
-from jaxgraph.rewrites.engine.pattern import After, Op, is_crowded, newest_users
+from jaxgraph.rewrites.engine.pattern import After, Const, Op, is_crowded, newest_users
 from jaxgraph.rewrites.engine.rules import Declined, Outcome, rule
 from jaxgraph.rewrites.simplify.shapes import keeps_order
+
+_CUBLAS_MULTIPLE = 8  # XLA pads the axes of 16-bit matrices to this, and of 8-bit ones to half
+_NARROW = 64  # up to this, the padding would be much of the weight
+_TIED = "...mk,...nk->...mn"
 
 
 @functools.cache
@@ -56,6 +60,37 @@ def kernel_outputs_first(b: Builder, root: Node) -> Outcome:
     x, kernel, *bias = root.inputs
     kernel = rearranged(b, "transpose", kernel, perm=(x.rank - 1, *range(x.rank - 1)))
     return b.conv(x, kernel, *bias, like=root, **root.attrs, outputs_first=True)
+
+
+@rule(Op(("matmul", "einsum", "integer_matmul"), "x", Const()), exact=False)
+def align_weight(b: Builder, root: Node, x: Value) -> Outcome:
+    """Pad a 16-bit or 8-bit matrix to multiples of 8, or XLA pads it for cuBLAS on every run."""
+    weight = root.inputs[1]
+    if weight.constant is None or weight.rank != 2 or weight.dtype.itemsize > 2:
+        return None
+    if root.attrs.get("equation", _TIED) != _TIED:
+        return None
+    if x.shape[-1] != weight.shape[root.op == "einsum"]:  # an einsum may broadcast
+        return None
+    extra = [-size % _CUBLAS_MULTIPLE if size > _NARROW else 0 for size in weight.shape]
+    if not any(extra):
+        return None
+    if depth := extra[root.op == "einsum"]:
+        x = b.pad(x, pads=[(0, 0)] * (x.rank - 1) + [(0, depth)], mode="constant")
+    padded = recipe("pad", weight.constant, pads=tuple((0, n) for n in extra), mode="constant")
+    y = b.emit(root.op, x, b.constant(settled(padded)), like=root, **root.attrs)
+    if y.shape == root.output.shape:
+        return y
+    return b.slice(y, ranges=[(0, size, 1) for size in root.output.shape])
+
+
+@rule(Op("integer_matmul", "x", Const()))
+def integer_weight_outputs_first(b: Builder, root: Node, x: Value) -> Outcome:
+    """Store an 8-bit matrix transposed, or XLA transposes it for the tensor cores on every run."""
+    if root.inputs[1].rank != 2:
+        return None
+    weight = rearranged(b, "transpose", root.inputs[1], perm=(1, 0))
+    return b.transposed_integer_matmul(x, weight, like=root)
 
 
 @rule(After("transpose", ops_with("elementwise")))

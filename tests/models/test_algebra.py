@@ -8,6 +8,7 @@ import jaxgraph
 from benchmarks import zoo
 from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.engine.rules import RuleContext
+from tests.gpu_hlo import moved_weights
 from tests.graphs import imported
 from tests.provenance.audit import faults
 
@@ -40,7 +41,8 @@ def test_a_tied_embedding_is_stored_once():
 
 def test_every_product_of_a_quantized_resnet_is_an_integer_one():
     found = counts(rewritten("resnet50-qdq", RuleContext("gpu"), ("merge_integer_dots",)))
-    assert (found["integer_matmul"], found["conv"], found["matmul"]) == (54, 0, 0)
+    products = found["integer_matmul"] + found["transposed_integer_matmul"]
+    assert (products, found["conv"], found["matmul"]) == (54, 0, 0)
 
 
 def test_the_portable_graph_keeps_its_quantization():
@@ -52,6 +54,7 @@ def test_the_portable_graph_keeps_its_quantization():
 @pytest.mark.parametrize(
     "name", ["minilm", "minilm-quantized", "distilgpt2-dynamo", "resnet50-qdq"]
 )
-def test_symbols_stay_tight(name, target):
+def test_symbols_stay_tight_and_a_gpu_moves_no_weight(name, target):
     program = jaxgraph.load(zoo.path(name)).compile(zoo.inputs(name), target=target)
     assert faults(program) == []
+    assert target == "cpu" or moved_weights(program.hlo()) == {}

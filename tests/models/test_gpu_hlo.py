@@ -6,7 +6,13 @@ import pytest
 
 import jaxgraph
 from benchmarks import zoo
-from tests.gpu_hlo import between_convolutions, library_calls, moved_weights, needs_cudnn
+from tests.gpu_hlo import (
+    attention_masks,
+    between_convolutions,
+    library_calls,
+    moved_weights,
+    needs_cudnn,
+)
 from tests.models import seeded
 from tests.provenance.audit import faults
 
@@ -51,6 +57,15 @@ def test_bert(load, weights, precision):
     program = checked(load("bert", weights), "bert", precision)
     assert len(library_calls(program.hlo(), "fmha")) == (12 if precision else 0)
     assert len(program.kernels()) < NODE_FOR_NODE["bert"]
+    assert not precision or len(program.kernels()) <= 116
+
+
+@needs_cudnn
+def test_bert_at_batch_32_copies_no_queries_keys_or_values(load):
+    feed = zoo.inputs("bert", batch=32)
+    program = load("bert", "seeded").compile(feed, target="h100", precision="bfloat16")
+    assert sum(kernel.bytes for kernel in program.kernels()) < 3000e6
+    assert moved_weights(program.hlo()) == {}
 
 
 @pytest.mark.parametrize("precision", FUSED[1:])
@@ -58,7 +73,7 @@ def test_bert(load, weights, precision):
 def test_bert_in_buckets(load, batch, precision):
     dims = {"batch": batch, "sequence": range(1, 129)}
     program = load("bert", "seeded").compile(dims=dims, target="h100", precision=precision)
-    assert len(library_calls(program.hlo(), "fmha")) == 12
+    assert attention_masks(program.hlo()) == [("PADDING", True)] * 12
     assert len(program.kernels()) <= 125
     assert faults(program) == []
     assert "unknown" not in {node.fate for node in program.source_map().nodes()}

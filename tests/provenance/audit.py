@@ -4,6 +4,8 @@ import collections
 import math
 import re
 
+from jaxgraph.ir.scopes import escape
+
 HEAVY_NODES = ("Conv", "MatMul", "Gemm", "MatMulInteger", "MatMulNBits")
 NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 _HEAVY = re.compile(r" (?:dot|convolution)\(|custom_call_target=\"[^\"]*(?:conv|gemm|matmul|fmha)")
@@ -73,13 +75,13 @@ def looseness(node, texts, evidences):
     mark = _MARKS.get(node.op_type) if node.fate == "computed" else None
     if mark and not any(re.search(mark, texts[name]) for name in node.kernels):
         yield f"{node.id} is in no kernel that does a {node.op_type}'s work"
-    minor = [name for name in node.kernels if node.id not in evidences[name][1]]
+    minor = [name for name in node.kernels if escape(node.id) not in evidences[name][1]]
     if len(minor) > _MOST_MINOR[node.op_type]:
         yield f"{node.id} does little or nothing in {len(minor)} kernels"
     recorded = [k for k in node.kernels if k not in node.inferred and "%+" not in texts[k]]
     # A call's names are those of the kernels in it, which are audited by themselves.
     recorded = [k for k in recorded if " call(" not in texts[k].partition("\n")[0]]
-    idle = [name for name in recorded if node.id not in evidences[name][0]]
+    idle = [name for name in recorded if escape(node.id) not in evidences[name][0]]
     if 0 < len(idle) < len(recorded):
         yield f"{node.id} only names a constant in {idle}"
 
@@ -100,7 +102,10 @@ def faults(program):
             continue
         if node.op_type in HEAVY_NODES:
             homes = [name for name in node.kernels if dots[name]]
-            for sum_ in (rf" reduce\(.*{re.escape(node.id)}", r" reduce\("):  # a dot of one row
+            for sum_ in (
+                rf" reduce\(.*{re.escape(escape(node.id))}",
+                r" reduce\(",
+            ):  # a dot of one row
                 homes = homes or [name for name in node.kernels if re.search(sum_, texts[name])]
             if not 1 <= len(homes) <= 2:
                 found.append(f"{node.id} is in the dot kernels {homes}")
@@ -109,7 +114,9 @@ def faults(program):
         heavy = [id for id in kernel.nodes if nodes[id].op_type in HEAVY_NODES]
         if len(heavy) > 3 * dots[name] > 0:
             found.append(f"{name} names {heavy}")
-        spelt = [id for id in kernel.nodes if id not in kernel.inferred and id not in texts[name]]
+        spelt = [
+            id for id in kernel.nodes if id not in kernel.inferred and escape(id) not in texts[name]
+        ]
         if spelt and "%+" not in texts[name] and kernel.kind != "call":
             found.append(f"{name} does not record {spelt}")
     return found

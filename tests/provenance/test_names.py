@@ -62,7 +62,12 @@ def test_a_token_survives_what_wraps_it(name):
 
 
 def test_an_ordinary_name_is_spelt_as_it_is():
-    assert scopes.encode(["/layer.0/q/MatMul", "Add#3"]) == "onnx[/layer.0/q/MatMul|Add#3]"
+    assert scopes.encode(["/layer.0/q/MatMul", "add:3"]) == "onnx[/layer.0/q/MatMul|add:3]"
+
+
+def test_what_would_cut_a_gpus_title_is_encoded_and_older_tokens_are_read():
+    assert scopes.encode(["Add#3", "aten::add"]) == "onnx[Add%233|aten%3A%3Aadd]"
+    assert scopes.decode("onnx[Add#3|aten::add]")[0].ids == ("Add#3", "aten::add")
 
 
 def test_a_long_set_keeps_its_heaviest_op_and_a_key():

@@ -4,9 +4,11 @@ import io
 import json
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 import jaxgraph
+from jaxgraph.ir import scopes
 from jaxgraph.provenance import trace
 from jaxgraph.provenance.profile import Profile
 from tests.provenance.networks import compiled, looping, staged, transformer
@@ -98,13 +100,61 @@ def test_on_a_gpu_only_the_streams_count():
 
 
 @pytest.mark.gpu_compiler
-def test_the_gpu_is_profiled_without_command_buffers_but_with_the_same_kernels():
-    program = compiled(transformer, "h100")
-    unbuffered = program._compilation.first.executable.for_profiling()
-    assert "%command_buffer" not in unbuffered.hlo
-    assert program._compilation.source_map((unbuffered,)).kernels() == program.kernels()
+def test_a_program_for_an_absent_gpu_has_no_profile():
     with pytest.raises(jaxgraph.Error, match="only compiles"):
-        program.profile(transformer()[1])
+        compiled(transformer, "h100").profile(transformer()[1])
+
+
+def test_titles_of_gpu_kernels_pass_through_the_profilers_own_parser():
+    names = ["/encoder/layer.0/Add", "Conv#0", "aten::add", "f(x/y", "a,b/{c"]
+    tokens = [scopes.encode([name]) for name in names]
+    prefixes = [*tokens, *(token.rpartition("/")[0] for token in tokens)]
+
+    def launch():
+        for i, prefix in enumerate(prefixes):
+            with jax.profiler.TraceAnnotation(f"Thunk:#name={prefix},hlo_op=fusion.{i},id=7#"):
+                pass
+
+    events, _ = trace.record(launch, 1)
+    assert [event.instruction for event in events] == [f"fusion.{i}" for i in range(len(prefixes))]
+
+
+def gpu_profile(network, launches, runs=1):
+    """Each launch takes a microsecond, and is given as its stats."""
+    source_map = compiled(network).source_map()
+    prefix = f"jit(f)/onnx[/model,hlo_module={source_map._stages[0].module},program_id=3"
+    events = [event_of("launch", 1000 * i, 1000) for i in range(len(launches))]
+    for event, stats in zip(events, launches, strict=True):
+        event.stats = {"prefix": prefix, **stats} if stats else {}
+    stream = SimpleNamespace(name="Stream #13(Compute)", events=events)
+    found = trace.instruction_events([SimpleNamespace(name="/device:GPU:0", lines=[stream])])
+    return Profile(source_map, found, 1e-3, runs)
+
+
+def test_on_a_gpu_launches_add_up_to_calls_and_strays_count_as_unnamed():
+    first, second = (kernel.name for kernel in compiled(transformer).kernels()[:2])
+    run = [*[{"hlo_op": first}] * 3, {"name": f"onnx[/layer.0,hlo_op={second},id=1"}]
+    run += [{}, {"prefix": "", "hlo_module": "jit_other", "hlo_op": first}]
+    profile = gpu_profile(transformer, run * 2, runs=2)
+    assert {k.name: (round(k.seconds * 1e6), k.calls) for k in profile.kernels} == {
+        first: (3, 1),
+        second: (1, 1),
+        "unmatched/launch": (1, 1),
+        f"unmatched/jit_other/{first}": (1, 1),
+    }
+    assert profile.named_fraction == pytest.approx(4 / 6)
+
+
+def test_on_a_gpu_a_loop_spans_nothing_and_its_title_hides_no_kernel():
+    (dot,) = [kernel for kernel in compiled(looping).kernels() if kernel.kind == "dot"]
+    step = [
+        {"name": f"onnx[/body,hlo_op={dot.name}", "hlo_op": dot.within},
+        {"name": f"onnx[/loop,hlo_op={dot.within}", "hlo_op": dot.name},
+        {"hlo_op": dot.within},
+    ]
+    profile = gpu_profile(looping, step * 5)
+    found = {k.name: (round(k.seconds * 1e6), k.calls) for k in profile.kernels}
+    assert found == {dot.name: (10, 5), dot.within: (5, 5)}
 
 
 def test_exports(tmp_path):

@@ -26,12 +26,20 @@ def why_no_fused_attention(self):
 
 @pytest.fixture(autouse=True)
 def kernel(monkeypatch):
-    def stand_in(q, k, v, bias, *, scale, implementation):
+    def stand_in(q, k, v, bias, *, scale, is_causal, key_value_seq_lengths, implementation):
         if bias is not None:
             assert (bias.dtype, bias.shape[2:]) == (q.dtype, (q.shape[1], k.shape[1]))
         k, v = (x.repeat(q.shape[2] // x.shape[2], 2).astype(np.float32) for x in (k, v))
         scores = jnp.einsum("bqhd,bkhd->bhqk", q.astype(np.float32), k) * scale
-        weights = jax.nn.softmax(scores if bias is None else scores + bias)
+        scores = scores if bias is None else scores + bias
+        if is_causal:
+            scores = jnp.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        if (lengths := key_value_seq_lengths) is not None:
+            assert (lengths.dtype, lengths.shape) == (np.int32, q.shape[:1])
+            scores = jnp.where(
+                np.arange(k.shape[1]) < lengths[:, None, None, None], scores, -np.inf
+            )
+        weights = jax.nn.softmax(scores)
         return jnp.einsum("bhqk,bkhd->bqhd", weights, v).astype(q.dtype)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
@@ -77,6 +85,97 @@ def masks(keep, dropped):
 def test_masks_keep_their_meaning_in_half_precision(bias, zero_masked_rows, dtype, tolerance):
     case = attention(bias, dtype, zero_masked_rows=zero_masked_rows)
     assert rewrite(*case, gpu.attention_to_cudnn, tolerance) == ["attention_to_cudnn"]
+
+
+def passed(graph):
+    """What the kernel is given besides queries, keys and values."""
+    (call,) = [node for node in graph if node.op == "cudnn_attention"]
+    operands = {"bias" if mask.rank == 4 else "lengths" for mask in call.inputs[3:]}
+    return operands | ({"causal"} if call.attrs.get("is_causal") else set())
+
+
+PAST = np.tri(4, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    ("bias", "expected"),
+    [
+        (masks(PAST, -np.inf), {"causal"}),
+        (masks(PAST, LOWEST), {"causal"}),
+        (masks(PAST, -1e4), {"bias"}),  # a score can make up for it
+        (masks(PAST.T, -np.inf), {"bias"}),
+        (masks(np.tri(4, k=1, dtype=bool), -np.inf), {"bias"}),
+        (masks(np.tri(4, k=-1, dtype=bool), LOWEST), {"bias"}),  # the first row sees all keys
+        (masks(np.tri(4, 6, 2, dtype=bool), -np.inf), {"bias"}),  # after a cache
+        (masks(np.triu(PAST, -1), -np.inf), {"causal", "bias"}),
+        (masks(PAST, -np.inf) + floats(4, 4, 4), {"causal", "bias"}),
+    ],
+)
+def test_a_constant_mask_is_causal_only_if_that_is_proved(bias, expected):
+    graph, feed = attention(bias, keys=bias.shape[-1])
+    rewrite(graph, feed, gpu.attention_to_cudnn, 2**-9)
+    assert passed(graph) == expected
+
+
+def self_attention(make_bias, lengths, is_guarded=False, **attrs):
+    """`make_bias` gets the builder, the keys that are within `lengths`, and a user's mask."""
+    feed = {"x": floats(2, 2, 4, 8, dtype=np.float16), "n": np.array(lengths)}
+    feed["mask"] = np.array([[0, 0, 1, 1], [1, 0, 1, 1]], bool).reshape(2, 1, 1, 4)
+    graph = Graph()
+    b = Builder(graph)
+    x, n, mask = (graph.add_input(TensorType.of(array), name) for name, array in feed.items())
+    bias = make_bias(b, b.less(b.iota(size=4, dtype=np.int64), n), mask)
+    if is_guarded:
+        empty = b.equal(b.reduce_max(bias, axes=[bias.rank - 1], keepdims=True), -np.inf)
+        bias = b.where(empty, 0, bias)
+    y = b.attention(x, x, x, bias, scale=0.3, **attrs)
+    graph.outputs = [b.where(empty, 0, y) if is_guarded else y]
+    return graph, feed
+
+
+def hiding(b, kept, hidden=-np.inf):
+    return b.where(kept, np.float32(0), np.float32(hidden))
+
+
+@pytest.mark.parametrize("options", [{}, {"zero_masked_rows": True}, {"is_guarded": True}])
+@pytest.mark.parametrize(
+    ("make_bias", "lengths", "expected"),
+    [
+        (lambda b, within, _: hiding(b, within), [[[[0]]], [[[9]]]], {"lengths"}),
+        (lambda b, within, _: hiding(b, within, LOWEST), 0, {"bias"}),
+        (lambda b, within, _: hiding(b, within), [[1], [3], [2], [4]], {"bias"}),
+        (lambda b, within, _: hiding(b, b.not_(within)), 2, {"bias"}),
+        (lambda b, within, _: hiding(b, b.and_(within, PAST)), 3, {"causal", "lengths"}),
+        (lambda b, within, mask: hiding(b, b.and_(within, mask)), 2, {"bias", "lengths"}),
+        (lambda b, _, mask: hiding(b, b.and_(mask, PAST)), 4, {"bias", "causal"}),
+        (lambda b, _, mask: hiding(b, b.and_(mask, PAST), LOWEST), 4, {"bias"}),
+    ],
+)
+def test_a_computed_mask_gives_lengths_only_if_that_is_proved(
+    make_bias, lengths, expected, options
+):
+    graph, feed = self_attention(make_bias, lengths, **options)
+    rewrite(graph, feed, gpu.attention_to_cudnn, 2**-9)
+    assert passed(graph) == expected
+
+
+@pytest.mark.parametrize(
+    ("mask", "shape", "fires"),
+    [
+        ((2, 1, 1, 1), (2, 4, 32), True),
+        ((4, 1), (8, 32), True),
+        ((4, 1, 1), (2, 4, 32), False),
+        ((4, 1), (2, 16, 8), False),
+    ],
+)
+def test_whole_rows_are_zeroed_after_the_projection(mask, shape, fires):
+    feed = {"x": floats(2, 4, 4, 8), "empty": np.resize([True, False], mask)}
+    graph = Graph()
+    b = Builder(graph)
+    x, empty = (graph.add_input(TensorType.of(array), name) for name, array in feed.items())
+    y = b.transpose(b.where(empty, 0, b.cudnn_attention(x, x, x, scale=0.3)), perm=(0, 2, 1, 3))
+    graph.outputs = [b.matmul(b.reshape(y, shape=shape), floats(shape[-1], 5))]
+    assert bool(rewrite(graph, feed, gpu.zero_after_projection, 1e-5)) == fires
 
 
 def test_layers_share_the_work_on_their_mask_and_not_their_names():

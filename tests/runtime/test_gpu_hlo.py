@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from tests.gpu_hlo import HAS_CUDNN, between_convolutions, library_calls, moved_weights, needs_cudnn
+from tests.gpu_hlo import (
+    HAS_CUDNN,
+    attention_masks,
+    between_convolutions,
+    library_calls,
+    moved_weights,
+    needs_cudnn,
+    without_triton,
+)
 from tests.graphs import declined
 from tests.provenance.audit import faults
 from tests.provenance.networks import compiled, residual
@@ -56,6 +64,36 @@ def test_attention_is_one_attributed_call(target, precision):
     (call,) = library_calls(program.hlo(), "fmha")
     assert call in program.explain("node").kernels
     assert faults(program) == []
+
+
+@needs_cudnn
+@pytest.mark.parametrize(("size", "mask"), [(33, "CAUSAL"), (range(25, 33), "PADDING_CAUSAL")])
+def test_a_causal_mask_and_a_buckets_padding_need_no_bias(size, mask):
+    text = "g (float[2,2,n,64] x) => (float[2,2,n,64] y) { y = Attention<is_causal = 1>(x, x, x) }"
+    program = for_h100(parse(text, opset=23), None, dims={"n": size}, precision="bfloat16")
+    assert attention_masks(program.hlo()) == [(mask, False)]
+    assert faults(program) == []
+
+
+def test_8_bit_weights_are_not_transposed():
+    text = "g (int8[32,128] x) => (int32[32,131] y) { y = MatMulInteger(x, w) }"
+    model = parse(text, w=np.ones((128, 131), np.int8))
+    program = for_h100(model, None)
+    assert moved_weights(program.hlo()) == moved_weights(without_triton(program)) == {}
+    assert faults(program) == []
+    plain = for_h100(model, None, disable=["integer_weight_outputs_first"])
+    assert "transpose" in moved_weights(without_triton(plain))
+
+
+def test_a_head_of_odd_size_is_not_padded():
+    text = """g (int64[1,32] i) => (float[1,32,1001] y) {
+        e = Gather(w, i)  t = Transpose(w)  y = MatMul(e, t) }"""
+    model = parse(text, w=floats(1001, 128))
+    program = for_h100(model, None, precision="bfloat16")
+    assert moved_weights(program.hlo()) == moved_weights(without_triton(program)) == {}
+    assert faults(program) == []
+    plain = for_h100(model, None, precision="bfloat16", disable=["align_weight"])
+    assert "pad" in moved_weights(without_triton(plain))
 
 
 @pytest.mark.skipif(HAS_CUDNN, reason="needs the cuda-compile extra alone")

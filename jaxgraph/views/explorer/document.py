@@ -63,10 +63,9 @@ def _subject(
         return executables, compilation.source_map(executables)
     if not isinstance(profile, Profile):
         raise Error(f"profile takes the result of program.profile(inputs), not {profile!r:.80}")
-    if profile._map.target == compilation.options.target.name:
-        executables = tuple(executable.for_profiling() for executable in executables)
-        if profile._map == compilation.source_map(executables):
-            return executables, profile._map
+    is_same_target = profile._map.target == compilation.options.target.name
+    if is_same_target and profile._map == compilation.source_map(executables):
+        return executables, profile._map
     raise Error(
         "the profile is of another program, or of other stages than this one ran last: "
         "make it anew with this program's profile(inputs)"
