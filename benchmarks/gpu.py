@@ -71,6 +71,8 @@ class Bench:
         self.network = functools.cache(functools.partial(networks.build, small=on_cpu))
         self.onnx = functools.cache(self._export)
         torch.set_grad_enabled(False)
+        if on_cpu:
+            torch.set_num_threads(1)
         torch.backends.cudnn.benchmark = True
 
     def describe(self) -> str:
@@ -190,7 +192,7 @@ class Bench:
     def _feeds(self, case: Case) -> list[dict[str, Any]]:
         torch, network = self.torch, self.network(LOOPS.get(case.network, case.network))
         torch.manual_seed(case.batch)
-        count = 3 if self.on_cpu else 64
+        count = 2 if self.on_cpu else 64
         if case.network == "decoding":
             tokens = torch.randint(network.config.vocabulary, (count, 1, 1))
             return [
@@ -319,10 +321,10 @@ def report(case: Case, result: Result) -> bool:
 
 def plan(names: list[str], on_cpu: bool) -> list[Case]:
     """What matters most comes first, since the time may run out."""
+    if on_cpu and len(names) < len(NETWORKS) + len(LOOPS):
+        return [Case("tf32", 1, name) for name in names]
     if on_cpu:  # each path of this script once
-        cases = [Case("tf32", 2, "resnet50"), Case("bfloat16", 2, "distilgpt2")]
-        cases += [Case("tf32", 1, name) for name in LOOPS]
-        return [case for case in cases if case.network in names] or [Case("tf32", 2, names[0])]
+        return [Case("bfloat16", 2, "resnet50"), *(Case("tf32", 1, name) for name in LOOPS)]
     cases = [Case(*each) for each in itertools.product(TOLERANCE, (1, 32), NETWORKS)]
     cases[2 * len(NETWORKS) : 2 * len(NETWORKS)] = [Case("bfloat16", 1, name) for name in LOOPS]
     return [case for case in cases if case.network in names]

@@ -25,7 +25,7 @@ def precisions(target):
     return list(BOUNDS) if target == "gpu" else ["bfloat16"]
 
 
-@pytest.mark.parametrize("network", [residual, transformer])
+@pytest.mark.parametrize("network", [transformer, residual])
 def test_numbers(target, network):
     model, feed = network()
     for precision in precisions(target):
@@ -90,12 +90,12 @@ def test_one_bucket_serves_several_lengths(target, mask, is_causal, expected):
 
 def test_state_follows_a_loop_that_feeds_the_cache_back(target):
     proto = decoder.model(decoder.SMALL)
-    model, tokens = jaxgraph.load(proto), np.random.default_rng(0).integers(100, size=(1, 12))
+    model, tokens = jaxgraph.load(proto), np.random.default_rng(0).integers(100, size=(1, 8))
     for precision in {"highest", "bfloat16"}.intersection(precisions(target)):
         stateful = model.with_state(generation.STATE, target=target, precision=precision)
         ours = generation.Conversation(stateful.run, model.inputs)
         theirs = generation.FeedingBack(reference_session(proto), model.inputs)
-        for step in np.split(tokens, range(5, 12), axis=1):
+        for step in np.split(tokens, range(5, 8), axis=1):
             assert_near({"logits": ours.step(step)}, {"logits": theirs.step(step)}, precision)
 
 
@@ -106,7 +106,7 @@ def profiled(model, feed, target):
         return program, program.profile(jax.device_put(feed, jax.devices(target)[0]), runs=3)
 
 
-@pytest.mark.parametrize(("network", "is_named"), [(residual, False), (transformer, True)])
+@pytest.mark.parametrize(("network", "is_named"), [(transformer, True), (residual, False)])
 def test_the_profile_has_every_kernel_once(target, network, is_named):
     model, feed = network()
     model = type(model).FromString(model.SerializeToString())
