@@ -5,6 +5,7 @@ EXTRAS ?= test,models,lint
 BIN := $(VENV)/bin
 EXPORT_VENV ?= .venv-export
 OPTIMUM_VENV ?= .venv-optimum
+KERAS_VENV ?= .venv-keras
 
 comma := ,
 BASE := $(VENV)/.installed
@@ -36,8 +37,9 @@ lint: $(FULL)
 docs: $(FULL)
 	$(BIN)/python docs/generate.py
 
-models: $(EXPORT_VENV)/.installed $(OPTIMUM_VENV)/.installed
-	PATH="$(abspath $(OPTIMUM_VENV))/bin:$$PATH" $(EXPORT_VENV)/bin/python -m benchmarks.export $(MODELS)
+models: $(EXPORT_VENV)/.installed $(OPTIMUM_VENV)/.installed $(KERAS_VENV)/.installed
+	PATH="$(abspath $(OPTIMUM_VENV))/bin:$$PATH" KERAS_PYTHON=$(KERAS_VENV)/bin/python \
+		$(EXPORT_VENV)/bin/python -m benchmarks.export $(MODELS)
 
 test-models: $(FULL) models
 	$(BIN)/pytest -m models $(ARGS)
@@ -70,4 +72,9 @@ $(EXPORT_VENV)/.installed: benchmarks/requirements.txt
 $(OPTIMUM_VENV)/.installed: benchmarks/requirements-optimum.txt pyproject.toml
 	$(PYTHON) -m venv $(OPTIMUM_VENV)
 	$(OPTIMUM_VENV)/bin/pip install --quiet --requirement $< --editable .
+	touch $@
+
+$(KERAS_VENV)/.installed:
+	$(PYTHON) -m venv $(KERAS_VENV)
+	$(KERAS_VENV)/bin/pip install --quiet tensorflow-cpu tf2onnx
 	touch $@

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks import architectures, ort_tools, pytorch, zoo
+
+
+def _from_keras(name: str, path: Path) -> None:
+    """`make models` names the Python that has TensorFlow."""
+    subprocess.run(
+        [os.environ["KERAS_PYTHON"], "-m", "benchmarks.keras_models", name, path], check=True
+    )
+
 
 MAKERS = {
     "distilgpt2-cache": pytorch.export_with_cache,
@@ -21,6 +31,7 @@ MAKERS = {
     "whisper": ort_tools.export_with_optimum,
 } | dict.fromkeys(zoo.EXPORTED, pytorch.export)
 MAKERS |= dict.fromkeys([*architectures.MODELS, *zoo.SMALL_DYNAMO], architectures.export)
+MAKERS |= dict.fromkeys(zoo.KERAS, _from_keras)
 _MADE_FROM = {"resnet50-qdq": "resnet50", "smollm2-int8": "smollm2-optimum"}
 
 

@@ -39,6 +39,7 @@ LOOPS = {"stream": "bert", "decoding": "decoder"}  # many calls, from the host t
 PEERS = ("jaxgraph", "eager", "compiled")
 # The norm of the error over that of the result, against PyTorch in float32 without TF32.
 TOLERANCE = {"bfloat16": 0.05, "tf32": 0.01}
+TUNING_SECONDS = 20
 PROCESSES = multiprocessing.get_context("spawn")
 
 
@@ -49,9 +50,10 @@ class Case(NamedTuple):
     precision: str
     batch: int
     network: str
+    tune: float = 0  # seconds
 
     def __str__(self) -> str:
-        return f"{self.network:<11}{self.precision:<10}{self.batch:>5}"
+        return f"{self.network + '*' * bool(self.tune):<11}{self.precision:<10}{self.batch:>5}"
 
 
 class Result(NamedTuple):
@@ -168,7 +170,9 @@ class Bench:
             dims = {"batch": 1, "sequence": range(min(lengths), max(lengths) + 1)}
             program = model.compile(dims=dims, **options)
             return lambda: [program.run(feed)["output"] for feed in feeds]
-        program = model.compile(feeds[0], **options)
+        program = model.compile(feeds[0], **options, tune=case.tune)
+        for trial in program.tuning:
+            print(f"  {trial}", flush=True)
         with jax.enable_x64(True):
             feed = jax.device_put(feeds[0], jax.devices(target)[0])
         return lambda: [program(feed)["output"].block_until_ready()]
@@ -324,9 +328,11 @@ def plan(names: list[str], on_cpu: bool) -> list[Case]:
     if on_cpu and len(names) < len(NETWORKS) + len(LOOPS):
         return [Case("tf32", 1, name) for name in names]
     if on_cpu:  # each path of this script once
-        return [Case("bfloat16", 2, "resnet50"), *(Case("tf32", 1, name) for name in LOOPS)]
+        return [Case("bfloat16", 2, "resnet50", 0.1), *(Case("tf32", 1, name) for name in LOOPS)]
     cases = [Case(*each) for each in itertools.product(TOLERANCE, (1, 32), NETWORKS)]
-    cases[2 * len(NETWORKS) : 2 * len(NETWORKS)] = [Case("bfloat16", 1, name) for name in LOOPS]
+    loops = [Case("bfloat16", 1, name) for name in LOOPS]
+    tuned = [Case("bfloat16", 1, name, TUNING_SECONDS) for name in NETWORKS]
+    cases[2 * len(NETWORKS) : 2 * len(NETWORKS)] = loops + tuned
     return [case for case in cases if case.network in names]
 
 
@@ -361,6 +367,7 @@ def main() -> int:
         save({"tests": verdict})
     print(
         "Median milliseconds a call, query or token. The ratio is jaxgraph's over torch.compile's."
+        "\nWith a *, jaxgraph's program is tuned."
     )
     peers = "".join(f"{peer:>10}" for peer in PEERS)
     print(f"{'network':<11}{'precision':<10}batch{peers}  ratio  errors", flush=True)

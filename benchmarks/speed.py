@@ -16,7 +16,7 @@ import jaxgraph
 from benchmarks import timing, zoo
 
 FLOAT32 = ("resnet50", "bert", "distilgpt2", "minilm")
-OTHERS = ("resnet50-qdq", "minilm-quantized", "piper")
+OTHERS = ("resnet50-qdq", "minilm-quantized", "piper", "mobilenetv2", *zoo.KERAS)
 
 
 def square_product() -> tuple[Callable[[], object], int]:
@@ -26,7 +26,7 @@ def square_product() -> tuple[Callable[[], object], int]:
 
 
 def measure(name: str, batch: int, tokens: int, rounds: int, bfloat16: bool) -> None:
-    feed, path = zoo.inputs(name, batch, tokens), zoo.path(name)
+    feed, path = zoo.inputs(name, batch, 224 if name == "mobilenetv2" else tokens), zoo.path(name)
     model, session = jaxgraph.load(path), timing.onnx_runtime(path)
     run = functools.partial(model.run, target="cpu")
     notes = [f"first call {timing.seconds(lambda: run(feed)):.1f} s"]

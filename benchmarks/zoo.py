@@ -31,6 +31,7 @@ EXPORTED = (
     "distilgpt2-dynamo",
 )
 
+KERAS = ("keras-mobilenetv2", "keras-lstm", "keras-lstm-masked")
 SMALL_DYNAMO = tuple(f"small-{name}-dynamo" for name in ("llama", "segformer", "wav2vec2"))
 _IMAGES = ("mobilenetv2", "convnext", "segformer", "swin", "dinov2")  # of any size
 
@@ -69,6 +70,10 @@ def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[
     rng = np.random.default_rng(0)
     if name.startswith("resnet50"):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    if name == "keras-mobilenetv2":
+        return {"x": rng.standard_normal((batch, 224, 224, 3), np.float32)}
+    if name in KERAS:
+        return {"x": rng.integers(1, 20000, (batch, tokens), np.int32)}
     if name == "kokoro":  # it takes one utterance at a time
         return {
             "input_ids": np.pad(rng.integers(43, 160, (1, tokens - 2)), ((0, 0), (1, 1))),

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxgraph.compiler.options import Options
 from jaxgraph.rewrites.pipeline import TUNABLE
+from jaxgraph.runtime.gpu_models import SEPARATE_DOTS
 
 _WITH_CONVOLUTIONS = (
     "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
@@ -57,5 +58,9 @@ _OF_XLA = {
 
 
 def alternatives(platform: str) -> list[Alternative]:
-    rules = (Alternative(f"without {rule.name}", rule.name) for rule in TUNABLE)
+    def without(rule: str) -> Alternative:
+        merges = platform == "gpu" and rule == "merge_dots"  # as XLA would in its place
+        return Alternative(f"without {rule}", rule, tuple(SEPARATE_DOTS.items()) if merges else ())
+
+    rules = (without(rule.name) for rule in TUNABLE)
     return [*rules, *_OF_XLA.get(platform, ())]

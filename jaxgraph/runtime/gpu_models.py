@@ -116,7 +116,7 @@ _DEVICELESS = {
     "xla_gpu_experimental_early_exit": "EARLY_EXIT_POINT_AFTER_CONFIG_ASSIGNMENT",
 }
 # XLA would merge the projections that `merge_dots` leaves apart, joining their weights on each run.
-_SEPARATE_DOTS = {"xla_gpu_dot_merger_threshold_mb": 0}
+SEPARATE_DOTS = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 class Support(NamedTuple):
@@ -139,5 +139,5 @@ def attention_support(sharding: jax.sharding.Sharding, is_present: bool) -> Supp
         except jax.errors.JaxRuntimeError as error:
             failure = str(error).partition("\n")[0]
         else:
-            return Support(options | _SEPARATE_DOTS)
+            return Support(options | SEPARATE_DOTS)
     return Support({}, f"XLA cannot compile cuDNN's kernel for this GPU: {failure}")
