@@ -41,7 +41,7 @@ test-models: $(FULL) models
 benchmark: $(FULL) models
 	$(BIN)/pip install --quiet openvino
 	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" \
-		buckets index_checks dots startup symbols scale growth load debugging explorer; do \
+		trees buckets index_checks dots startup symbols scale growth load debugging explorer; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
 
 $(BIN)/python:

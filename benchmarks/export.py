@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import architectures, ort_tools, pytorch, zoo
+from benchmarks import architectures, forests, ort_tools, pytorch, zoo
 
 MAKERS = {
     "distilgpt2-cache": pytorch.export_with_cache,
@@ -21,6 +21,7 @@ MAKERS = {
     "whisper": ort_tools.export_with_optimum,
 } | dict.fromkeys(zoo.EXPORTED, pytorch.export)
 MAKERS |= dict.fromkeys([*architectures.MODELS, *zoo.SMALL_DYNAMO], architectures.export)
+MAKERS |= dict.fromkeys(zoo.FORESTS, forests.export)
 _MADE_FROM = {"resnet50-qdq": "resnet50", "smollm2-int8": "smollm2-optimum"}
 
 

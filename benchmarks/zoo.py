@@ -31,6 +31,10 @@ EXPORTED = (
     "distilgpt2-dynamo",
 )
 
+# Ensembles of 100 trees on one table of made-up features
+FORESTS = ("random-forest", "random-forest-depth8", "lightgbm", "lightgbm-255")
+FOREST_FEATURES = 30
+
 SMALL_DYNAMO = tuple(f"small-{name}-dynamo" for name in ("llama", "segformer", "wav2vec2"))
 _IMAGES = ("mobilenetv2", "convnext", "segformer", "swin", "dinov2")  # of any size
 
@@ -69,6 +73,8 @@ def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[
     rng = np.random.default_rng(0)
     if name.startswith("resnet50"):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    if name in FORESTS:
+        return {"features": rng.standard_normal((batch, FOREST_FEATURES), np.float32)}
     if name == "kokoro":  # it takes one utterance at a time
         return {
             "input_ids": np.pad(rng.integers(43, 160, (1, tokens - 2)), ((0, 0), (1, 1))),

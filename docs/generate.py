@@ -59,6 +59,8 @@ PINS = {
         "heads and their size; with a past, all": "GroupQueryAttention",
         "channels": "Conv ConvTranspose ConvInteger QLinearConv CausalConvWithState "
         "FusedConv GroupNormalization InstanceNormalization",
+        "the features": "FeatureVectorizer Imputer LinearClassifier LinearRegressor Scaler "
+        "SVMClassifier SVMRegressor TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
         "the batch": "DynamicQuantizeLSTM",
         "the transformed axis": "DFT",
         "the matrix's": "Det",

@@ -29,12 +29,13 @@ def test_a_model_that_xla_runs_whole():
 def test_host_nodes_have_a_reason_and_a_share_of_the_flops():
     model = parse(
         """<ir_version: 10, opset_import: ["" : 17, "ai.onnx.ml" : 3]>
-        g (float[2,8] x) => (float[2,4] y) {
-          a = MatMul(x, w)  [binarize] y = ai.onnx.ml.Binarizer(a) }""",
-        w=floats(8, 4),
+        g (int64[2,8] x) => (y) {
+          a = MatMul(x, w)
+          [name] y = ai.onnx.ml.CategoryMapper<cats_int64s = [0], cats_strings = ["a"]>(a) }""",
+        w=floats(8, 4).astype("int64"),
     )
     diagnosis = jaxgraph.load(model).diagnose()
-    assert [(node.id, node.place) for node in diagnosis.outside] == [("binarize", "host")]
+    assert [(node.id, node.place) for node in diagnosis.outside] == [("name", "host")]
     assert diagnosis.xla_fraction == 0.5
     assert diagnosis.xla_flop_fraction == pytest.approx(128 / (128 + 8))
 

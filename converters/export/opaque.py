@@ -56,6 +56,8 @@ def _named(names: tuple[str, ...], items: tuple[Any, ...]) -> list[Any]:
 
 def _is_better_whole(c: Context, nodes: list[Node]) -> bool:
     """Whether a runtime would do worse with the parts of this standard op than with the op."""
+    if c.source.domain == "ai.onnx.ml":
+        return True
     schema = find_schema(c.source.domain, c.source.op_type, c.opset)
     if schema is None or c.source.domain or schema.since_version > NEWEST_RUNNABLE_OPSET:
         return False

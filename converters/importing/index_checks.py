@@ -25,8 +25,8 @@ from jaxgraph.ops.folding import evaluate
 if TYPE_CHECKING:
     from jaxgraph.converters.importing.importer import Importer
 
-# For the extent n, an index is in -n..n-1, a position in 0..n-1, and a length in 0..n.
-Kind = Literal["index", "position", "length"]
+# For the extent n, an index is in -n..n-1, a position or category in 0..n-1, and a length in 0..n.
+Kind = Literal["index", "position", "category", "length"]
 
 _MOVES = ("reshape", "transpose", "broadcast", "slice", "flip", "tile")
 _DEEPEST_LOOK = 8  # ops between a clamp and the indices' use
@@ -145,6 +145,8 @@ def _allowed(kind: Kind, extent: int) -> tuple[int, int]:
 
 def _complaint(kind: Kind, index: int, extent: int) -> str:
     first, last = _allowed(kind, extent)
+    if kind == "category":
+        return f"a value is in none of the {extent} categories"
     if kind == "length":
         return f"the length {index} is outside {first}..{last}"
     return f"the index {index} is out of range, outside {extent} entries ({first}..{last})"

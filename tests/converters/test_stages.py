@@ -108,9 +108,13 @@ def test_strict_refuses_the_host():
 class TestOnTheHost:
     def test_a_node_between_two_stages(self):
         text = """g (float[6] x) => (y) {
-            a = Neg(x) [host] b = ai.onnx.ml.Binarizer<threshold = 0.1>(a) y = Add(a, b) }"""
+            a = Cast<to = 7>(x)
+            [host] b = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 1,
+                max_skip_count = 0, ngram_counts = [0], ngram_indexes = [0, 1, 2, 3, 4, 5],
+                pool_int64s = [0, 1, 2, 3, 4, 5]>(a)
+            y = Add(x, b) }"""
         program = agree_on_all(parse(HEADER + text), {"x": X})
-        assert ops_by_stage(program) == [["neg"], ["add"]]
+        assert ops_by_stage(program) == [["cast"], ["add"]]
         assert departures(stages(program)[0]) == {"host": "host"}
 
     def test_ordinary_ops_and_control_flow_on_strings(self):

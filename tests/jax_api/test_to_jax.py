@@ -78,8 +78,9 @@ def test_the_key_decides_the_draws(dtype):
 
 
 TWO_ON_HOST = """<ir_version: 10, opset_import: ["" : 17, "ai.onnx.ml" : 1]>
-g (float[%s] x) => (y) { [first] a = ai.onnx.ml.Binarizer(x) b = Neg(a)
-                         [second] y = ai.onnx.ml.Binarizer(b) }"""
+g (int64[%s] x) => (y) {
+  [first] a = ai.onnx.ml.CategoryMapper<cats_int64s = [0], cats_strings = ["a"]>(x)
+  [second] y = ai.onnx.ml.CategoryMapper<cats_int64s = [1], cats_strings = ["a"]>(a) }"""
 
 
 @pytest.mark.parametrize("method", ["to_jax", "to_flax"])

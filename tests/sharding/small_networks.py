@@ -166,7 +166,11 @@ def test_stages_and_control_flow(network):
 def test_a_host_node_between_two_stages():
     proto = parse(
         """<ir_version: 10, opset_import: ["" : 17, "ai.onnx.ml" : 3]> g (float[4,8] x) => (y) {
-          a = Tanh(x)  b = ai.onnx.ml.Binarizer(a)  y = MatMul(b, w)
+          a = Cast<to = 7>(x)
+          b = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 1,
+              max_skip_count = 0, ngram_counts = [0], ngram_indexes = [0, 1, 2, 3, 4, 5, 6, 7],
+              pool_int64s = [0, 1, 2, 3, 4, 5, 6, 7]>(a)
+          y = MatMul(b, w)
         }""",
         w=floats(8, 8),
     )
