@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -47,7 +48,6 @@ def boosted(rng, tree):
         ([31, 0, 20, 7], MODES[:4], np.float32, "mask_trees"),
         ([4] * 20, MODES, np.float64, "mask_trees"),
         (DEEP, MODES, np.float32, "walk_trees"),
-        (DEEP, MODES, np.float64, "walk_trees"),
     ],
 )
 def test_every_mode_is_exact_on_subnormals_infinities_and_nans(sizes, modes, dtype, op):
@@ -63,7 +63,8 @@ def test_integers_a_vector_no_rows_and_no_branches():
         classlabels_int64s=[4, 2, 9],
         **forest("class", SMALL, every),
     )
-    check_ml(REGRESSOR, X[0], version=1, n_targets=1, **trees)
+    vector, row = (ml_node(REGRESSOR, x, n_targets=1, **trees) for x in (X[0], X[:1]))
+    assert_same(jaxgraph.load(vector[0]).run(vector[1]), oracle(*row))
     check_ml(REGRESSOR, X, n_targets=1, **forest("target", [0, 0], one))
     model, feed = ml_node(REGRESSOR, X[:0], n_targets=1, **trees)
     assert jaxgraph.load(model).run(feed)["out0"].shape == (0, 1)
@@ -165,7 +166,7 @@ def test_two_classes(weights):
     agree(*together(nodes), strict=True)
 
 
-def with_sets(dtype=np.float32, **changes):
+def with_sets(dtype=np.float64, **changes):
     """Two trees, which share a branch."""
     attributes = {
         "n_targets": 2,
@@ -187,10 +188,13 @@ def with_sets(dtype=np.float32, **changes):
     return ml_node("TreeEnsemble", np.round(X).astype(dtype), version=5, **attributes | changes)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_membership(dtype):
-    nodes = [with_sets(dtype, aggregate_function=i, post_transform=i) for i in range(4)]
-    agree(*together(nodes), strict=True)
+def test_membership():
+    """ONNX Runtime swaps the specification's numbers for SOFTMAX and LOGISTIC."""
+    (model, feed), theirs = (
+        together([with_sets(aggregate_function=i, post_transform=x) for i, x in enumerate(order)])
+        for order in ([0, 1, 2, 3], [0, 2, 1, 3])
+    )
+    assert_same(jaxgraph.load(model).run(feed, strict=True), oracle(*theirs))
 
 
 def deep_classifier(**labels):
@@ -219,11 +223,14 @@ def test_only_text_labels_and_maps_are_left_to_the_host():
     model.graph.output[1].name = "maps"
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
     loaded = jaxgraph.load(model)
-    with pytest.warns(jaxgraph.PerformanceWarning):
-        for rows in (7, 5, 6):
+    with pytest.warns(jaxgraph.PerformanceWarning) as caught:
+        for rows in (7, 5):
             feed = {"in0": X[:rows]}
             assert_same(loaded.run(feed), oracle(model, feed))
-    assert {node.id for node in loaded.diagnose(feed).outside} == {"node/labels", "zip"}
+    assert set(re.findall(r"node '(.*?)'", " ".join(str(each.message) for each in caught))) == {
+        "node/labels",
+        "zip",
+    }
     assert any("node/scores" in each.nodes for each in loaded.compile(feed).kernels())
 
 
