@@ -176,8 +176,8 @@ class _Ensemble:
         combine = {"sum": np.add, "min": np.fmin, "max": np.fmax}[reduction]
         with np.errstate(all="ignore"):
             combine.at(held, (forest.leaves, forest.targets % width), weights.astype(self.dtype))
-        held = table(c, "weights", held[np.append(layout.nodes, -1)])
-        total = c.combine_leaves(self.leaves, held, self._groups(width), reduction=reduction)
+        by_leaf = table(c, "weights", held[np.append(layout.nodes, -1)])
+        total = c.combine_leaves(self.leaves, by_leaf, self._groups(width), reduction=reduction)
         return total if reduction == "sum" else c.where(c.is_nan(total), 0, total)
 
     def _groups(self, width: int) -> Value:

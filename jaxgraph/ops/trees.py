@@ -6,6 +6,8 @@ last axis, so that the inner loop reads one tree. `converters/ops/ml_forest.py` 
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,7 +20,11 @@ from jaxgraph.ops.registry import Array, op
 _TREES_A_STEP = 16
 # XLA takes a loop of gathers for a small one, and would compile it for one thread.
 _PARALLEL_LOOPS = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
-_COMBINERS = {"sum": (jnp.add, 0), "min": (jnp.fmin, np.nan), "max": (jnp.fmax, np.nan)}
+_COMBINERS: dict[str, Any] = {
+    "sum": (jnp.add, 0),
+    "min": (jnp.fmin, np.nan),
+    "max": (jnp.fmax, np.nan),
+}
 
 
 def _take(table: Array, indices: Array) -> Array:
