@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import architectures, ort_tools, pytorch, zoo
+from benchmarks import architectures, forests, ort_tools, pytorch, zoo
 
 
 def _from_keras(name: str, path: Path) -> None:
@@ -32,6 +32,7 @@ MAKERS = {
 } | dict.fromkeys(zoo.EXPORTED, pytorch.export)
 MAKERS |= dict.fromkeys([*architectures.MODELS, *zoo.SMALL_DYNAMO], architectures.export)
 MAKERS |= dict.fromkeys(zoo.KERAS, _from_keras)
+MAKERS |= dict.fromkeys(zoo.FORESTS, forests.export)
 _MADE_FROM = {"resnet50-qdq": "resnet50", "smollm2-int8": "smollm2-optimum"}
 
 

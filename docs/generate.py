@@ -63,6 +63,8 @@ PINS = {
         "the features": "MoE QMoE",
         "channels": "Conv ConvTranspose ConvInteger QLinearConv CausalConvWithState "
         "FusedConv GroupNormalization InstanceNormalization",
+        "the features": "FeatureVectorizer Imputer LinearClassifier LinearRegressor Scaler "
+        "SVMClassifier SVMRegressor TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
         "the batch": "DynamicQuantizeLSTM",
         "the transformed axis": "DFT",
         "the matrix's": "Det",
