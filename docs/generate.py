@@ -60,11 +60,11 @@ PINS = {
         "Unpack NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss NonMaxSuppression TensorScatter",
         "heads and their size": "Attention FlexAttention RotaryEmbedding LinearAttention "
         "GroupQueryAttention MultiHeadAttention QAttention",
-        "the features": "MoE QMoE",
         "channels": "Conv ConvTranspose ConvInteger QLinearConv CausalConvWithState "
         "FusedConv GroupNormalization InstanceNormalization",
-        "the features": "FeatureVectorizer Imputer LinearClassifier LinearRegressor Scaler "
-        "SVMClassifier SVMRegressor TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
+        "the features": "FeatureVectorizer Imputer LinearClassifier LinearRegressor MoE QMoE "
+        "Scaler SVMClassifier SVMRegressor TreeEnsemble TreeEnsembleClassifier "
+        "TreeEnsembleRegressor",
         "the batch": "DynamicQuantizeLSTM",
         "the transformed axis": "DFT",
         "the matrix's": "Det",

@@ -194,7 +194,7 @@ PASSES = (
             norms.recognize_embed_layer_norm,
             norms.recognize_skip_layer_norm,
             activations.recognize_bias_activation,
-            Only([_CPU], cpu.store_residual, cpu.max_pool_by_taps),
+            Only([_CPU], cpu.store_residual, cpu.max_pool_by_taps, cpu.average_pool_by_taps),
             # Compiling cuDNN's attention without a GPU stops before XLA has removed barriers.
             Only([_GPU, _NOT_HALF, _RUN], lookups.store_embedding_sum),
             Only([_GPU, _NO_MESH, _RUN], lookups.merge_maxima),

@@ -12,6 +12,7 @@ from jaxgraph.converters.importing.context import Context, Inline, Item, NeedsHo
 from jaxgraph.converters.importing.importer import ConverterError
 from jaxgraph.converters.importing.index_checks import Report, has_failed, passed
 from jaxgraph.converters.importing.registry import converts
+from jaxgraph.converters.importing.trip_count import runs_to_limit
 from jaxgraph.converters.ops.shape import crop
 from jaxgraph.converters.reading.parse import alias
 from jaxgraph.converters.reading.source import Declared, SourceGraph, walk
@@ -116,6 +117,8 @@ def loop(
     never_stops_early = _is_true(importer.glue, again)
     has_rows = len(results) > len(state)
     _require_steady(state, results)
+    if has_rows and limit is not None and not never_stops_early:
+        never_stops_early = runs_to_limit(c, importer, limit, state, again, results)
 
     is_counted = limit is not None and c.known(limit) is not None and _is_true(c, condition)
     if limit is not None and never_stops_early and (has_rows or is_counted):

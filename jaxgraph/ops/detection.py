@@ -5,6 +5,7 @@ How much work a box needs depends on its content, so these loop inside XLA.
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import jax
@@ -17,6 +18,8 @@ from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 from jaxgraph.ops.resize import filter_taps
+
+_CANDIDATES = (64, 512, 4096)
 
 
 @op()
@@ -138,9 +141,10 @@ def non_max_suppression(
         lows, highs = jnp.minimum(one, other), jnp.maximum(one, other)
     areas = (highs - lows).prod(1)
 
-    def select(image: Array, score: Array) -> Array:
-        low, high, area = lows[image], highs[image], areas[image]
+    def is_candidate(score: Array) -> Array:
+        return ~jnp.isnan(score) if score_threshold is None else score > score_threshold
 
+    def suppress(score: Array, alive: Array, low: Array, high: Array, area: Array) -> Array:
         def unfinished(state: tuple[Array, ...]) -> Array:
             count, _, alive = state
             return (count < jnp.minimum(limit, capacity)) & alive.any()
@@ -154,15 +158,33 @@ def non_max_suppression(
             overlaps = div(jnp, shared, area + area[best] - shared) > iou_threshold
             return count + 1, chosen.at[count].set(best), (alive & ~overlaps).at[best].set(False)
 
-        alive = ~jnp.isnan(score) if score_threshold is None else score > score_threshold
         state = jnp.int32(0), jnp.full(capacity, -1, np.int32), alive
         return loops.while_loop(unfinished, take_best, state)[1]
+
+    def select(image: Array, score: Array) -> Array:
+        return suppress(score, is_candidate(score), lows[image], highs[image], areas[image])
+
+    def select_among_candidates(image: Array, score: Array) -> Array:
+        """Few boxes pass a detector's threshold, and each step of the loop reads all it has."""
+        ranks = jnp.cumsum(is_candidate(score), dtype=np.int32)
+        sizes = [size for size in _CANDIDATES if 2 * size <= len(score)]
+
+        def among(size: int) -> Array:
+            places = jnp.searchsorted(
+                ranks, jnp.arange(1, size + 1, dtype=np.int32), method="scan_unrolled"
+            )
+            own = (x[..., places] for x in (lows[image], highs[image], areas[image]))
+            chosen = suppress(score[places], places < len(score), *own)
+            return jnp.where(chosen < 0, -1, places[chosen]).astype(np.int32)
+
+        ways = [*(functools.partial(among, size) for size in sizes), lambda: select(image, score)]
+        return loops.switch((ranks[-1] > np.array(sizes, np.int32)).sum(), *ways)
 
     # A CPU does least work with one class after another, and a GPU with all of them in step.
     chosen = lax.platform_dependent(
         np.repeat(np.arange(len(scores), dtype=np.int32), scores.shape[1]),
         scores.reshape(-1, scores.shape[2]),
-        cpu=lambda *problems: loops.map(lambda problem: select(*problem), problems),
+        cpu=lambda *problems: loops.map(lambda each: select_among_candidates(*each), problems),
         default=jax.vmap(select),
     )
     return chosen.reshape(*scores.shape[:2], capacity).astype(np.int64)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxgraph.ops.convolution import Ints, Pads, over_all_axes, windows
 from jaxgraph.ops.elementwise import div, widen
 from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
+
+_TAPS_AT_ONCE = 9
 
 
 def _pool(
@@ -59,7 +61,7 @@ def max_of_taps(
 ) -> Array:
     """`max_pool`, from one slice for each position in the window."""
     taps = _Taps(window, strides, pads, dilations, channels_last)
-    return taps.with_gradient(lambda x: functools.reduce(lax.max, taps.of(x, lowest(x.dtype))))(x)
+    return taps.with_gradient(lambda x: taps.reduce(lax.max, x, lowest(x.dtype)))(x)
 
 
 class _Taps(NamedTuple):
@@ -81,6 +83,19 @@ class _Taps(NamedTuple):
             stops = np.subtract(x.shape, spread((reach - starts).tolist(), 0)).tolist()
             slices.append(lax.slice(x, spread(starts.tolist(), 0), stops, spread(self.strides, 1)))
         return slices
+
+    def reduce(self, combine: Callable[[Array, Array], Array], x: Array, identity: Array) -> Array:
+        """A large window takes one axis after another."""
+        if math.prod(self.window) <= _TAPS_AT_ONCE:
+            return functools.reduce(combine, self.of(x, identity))
+        for axis in range(len(self.window)):
+            geometry = zip(self[:4], (1, 1, (0, 0), 1), strict=True)
+            own: Any = (
+                tuple(x if i == axis else unit for i, x in enumerate(each))
+                for each, unit in geometry
+            )
+            x = functools.reduce(combine, _Taps._make([*own, self.channels_last]).of(x, identity))
+        return x
 
     def with_gradient(self, pool: Callable[[Array], Array]) -> Callable[[Array], Array]:
         def at_first_maximum(tangent: Array, maximum: Array, x: Array) -> Array:
@@ -115,10 +130,15 @@ def average_pool(
     dilations: Ints,
     counted_pads: Pads,
     channels_last: bool,
+    by_taps: bool = False,
 ) -> Array:
     """`counted_pads` is the part of `pads` whose zeros count as elements of a window."""
-    geometry = {"window": window, "strides": strides, "pads": pads, "dilations": dilations}
-    total = sum_pool(widen(x), **geometry, channels_last=channels_last)  # type: ignore[arg-type]
+    taps, wide = _Taps(window, strides, pads, dilations, channels_last), widen(x)
+    total = (
+        taps.reduce(lax.add, wide, zero(wide.dtype))
+        if by_taps
+        else sum_pool(wide, **taps._asdict())
+    )
     divisor = jnp.ones((), total.dtype)
     for i, (before, after) in enumerate(counted_pads):
         axis = i + (1 if channels_last else 2)

@@ -145,7 +145,7 @@ def _read_as_they_are(graph: Graph) -> Iterator[Constant]:
 
 
 _FEWEST_ELEMENTS = 1 << 14  # fewer stay in the cache
-_MOST_TAPS = 9
+_WIDEST_WINDOW = 16
 
 
 @rule(Op(ops_with("elementwise")))
@@ -164,11 +164,20 @@ def store_residual(b: Builder, root: Node) -> Outcome:
 
 
 @rule(Op("max_pool", "x"))
-def max_pool_by_taps(b: Builder, root: Node) -> Outcome:
+def max_pool_by_taps(b: Builder, root: Node, x: Value) -> Outcome:
     """A channels-last max pool with a small window is a maximum of slices, which XLA vectorizes."""
-    (x,), attrs = root.inputs, root.attrs
-    if not attrs["channels_last"] or root.output.type.size < _FEWEST_ELEMENTS:
+    return b.max_of_taps(x, like=root, **root.attrs) if _suits_taps(root) else None
+
+
+@rule(Op("average_pool", "x"), exact=False)
+def average_pool_by_taps(b: Builder, root: Node, x: Value) -> Outcome:
+    """A channels-last average pool with a small window adds slices, which XLA vectorizes."""
+    if root.attrs.get("by_taps") or not _suits_taps(root):
         return None
-    if x.dtype != np.float32 or math.prod(attrs["window"]) > _MOST_TAPS:
-        return Declined("it is not of float32, or has a large window")
-    return b.max_of_taps(x, like=root, **attrs)
+    return b.average_pool(x, like=root, **root.attrs, by_taps=True)
+
+
+def _suits_taps(pool: Node) -> bool:
+    y, attrs = pool.output, pool.attrs
+    is_large = y.type.size >= _FEWEST_ELEMENTS and y.dtype == np.float32
+    return attrs["channels_last"] and is_large and max(attrs["window"]) <= _WIDEST_WINDOW

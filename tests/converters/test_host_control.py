@@ -5,7 +5,7 @@ import pytest
 
 import jaxgraph
 from tests.graphs import agree_on_all, compilations, departures, stages
-from tests.support import assert_same, floats, ints, parse
+from tests.support import assert_same, floats, ints, ops, oracle, parse
 
 pytestmark = pytest.mark.filterwarnings("error::jaxgraph.PerformanceWarning")
 
@@ -122,3 +122,21 @@ def test_scan_outputs_of_changing_shape_are_refused():
         t = Concat<axis = 0>(s, x) row = Neg(t) }>"""
     with pytest.raises(jaxgraph.Error, match=r"node 'loop' .* same shape"):
         jaxgraph.load(model(nodes, "y, rows")).run(feed())
+
+
+@pytest.mark.parametrize(("stop", "is_scan"), [(0, True), (2, False)])
+def test_a_condition_that_only_counts(stop, is_scan):
+    """As tf2onnx spells a recurrent layer. A loop that stops before its limit stays on the host."""
+    text = """g (float[t, 3] x) => (last, rows) {
+        shape = Shape(x)  n = Gather(shape, zero)  end = Sub(n, stop)
+        count, last, rows = Loop(n, yes, zero, start) <
+            body = b (int64 i, bool go, int64 j, float[3] s)
+                => (bool on, int64 k, float[3] t, float[3] row) {
+                item = Gather(x, j)  t = Add(s, item)  row = Tanh(t)  k = Add(j, one)
+                a = Cast<to=1>(k)  b = Cast<to=1>(end)  on = Less(a, b) }> }"""
+    scalars = {"zero": np.int64(0), "one": np.int64(1), "stop": np.int64(stop), "yes": np.True_}
+    model = jaxgraph.load(proto := parse(text, start=floats(3), **scalars))
+    for length in (5, 7):
+        feed = {"x": floats(length, 3)}
+        assert_same(model.run(feed, buckets={"t": [8]}), oracle(proto, feed))
+    assert ("scan" in ops(model.compile(feed))) == is_scan

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.ops.checks import check_refused, check_stages, fixed
-from tests.support import check_op, floats, ints
+from tests.support import Fixed, check_op, floats, ints
 
 X = floats(2, 3, 24, 12)
 # Inside, 21 pixels high for 7 bins, partly outside, wholly outside, a point, and upside down.
@@ -69,3 +69,13 @@ def test_refusals():
     check_refused("outside 2", "RoiAlign", X, ROIS[:1], fixed(2))
     check_refused("rows of 5", "MaxRoiPool", X, ROIS, pooled_shape=[2, 2])
     check_refused("do not fit", "NonMaxSuppression", BOXES[:1], SCORES, fixed(1))
+
+
+def test_suppression_among_few_candidates():
+    """Each class has another number of them, around the sizes of the CPU's shorter loops."""
+    rng = np.random.default_rng(0)
+    corners = rng.random((1, 1100, 2), np.float32) * 100
+    counts = np.array([0, 1, 64, 65, 512, 513])[:, None]
+    scores = np.float32([rng.permutation(1100) for _ in counts] - (1100 - counts) + 1)[None]
+    limits = Fixed(np.array([40])), Fixed(np.float32([0.3])), Fixed(np.float32([0.5]))
+    check_op("NonMaxSuppression", np.concatenate([corners, corners + 20], 2), scores, *limits)
