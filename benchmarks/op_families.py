@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 import jaxgraph
 from benchmarks import timing
-from jaxgraph.converters.reading.tensors import aligned_bytes
+from jaxgraph.util.memory import aligned_copy
 
 _RNG = np.random.default_rng(0)
 
@@ -27,18 +27,11 @@ def indices(count: int, *shape: int) -> np.ndarray:
     return _RNG.integers(count, size=shape)
 
 
-def aligned(array: np.ndarray) -> np.ndarray:
-    """As another program's result is. JAX would copy an input that is not."""
-    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def node(
     op_type: str, data: list[Any], weights: list[Any], outputs: int = 1, **attributes: Any
 ) -> Any:
-    """A model and its inputs. A weight may be None."""
-    feed = {f"x{i}": aligned(x) for i, x in enumerate(data)}
+    """A model and its inputs. A weight may be None. JAX would copy an unaligned input."""
+    feed = {f"x{i}": aligned_copy(x) for i, x in enumerate(data)}
     fixed = {f"w{i}": np.asarray(x) for i, x in enumerate(weights) if x is not None}
     names = [*feed, *(f"w{i}" * (x is not None) for i, x in enumerate(weights))]
     results = [f"y{i}" for i in range(outputs)]

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import OPTION_NAMES, Compiler
+from jaxgraph.compiler.inputs import Accepted
 from jaxgraph.compiler.state import State
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared
@@ -93,7 +94,7 @@ class Model:
         compiler.require_support()
         values = compiler.interface.accept(inputs, sizes_change=options.buckets is not None)
         compilation, buckets = compiler.serving(values, options)
-        return compilation.run(values, buckets)
+        return compilation.run(Accepted(values), buckets)
 
     def compile(
         self,

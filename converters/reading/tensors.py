@@ -22,7 +22,6 @@ from jaxgraph.limits import DEFAULT_LIMITS, Limits, require_bytes
 from jaxgraph.util.atomic import ModelFiles
 
 LARGEST_LITERAL = 1024  # elements
-_XLA_ALIGNMENT = 64
 _PACKED = re.compile(r"u?int([24])|float([46])_\w+")  # narrower than a byte
 
 FunctionKey = tuple[str, str, str]  # domain, name, overload
@@ -58,13 +57,6 @@ def as_constant(name: str, array: np.ndarray, *, is_initializer: bool) -> Consta
     is_quantized = is_integer(array.dtype) and array.dtype.itemsize == 1
     is_learnt = is_initializer and array.size > 1 and (is_float(array.dtype) or is_quantized)
     return Initializer(name, array) if is_learnt or array.size > LARGEST_LITERAL else Literal(array)
-
-
-def aligned_bytes(count: int) -> np.ndarray:
-    """Uninitialized memory that `jax.device_put` on the CPU adopts instead of copying."""
-    block = np.empty(count + _XLA_ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _XLA_ALIGNMENT
-    return block[start : start + count]
 
 
 @functools.cache

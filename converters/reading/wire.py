@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxgraph.converters.reading.tensors import aligned_bytes
+from jaxgraph.util.memory import aligned_bytes
 
 # The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _PATH_TO_WEIGHTS = (7, 5, 9)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -74,7 +73,7 @@ class _Step(Run):
 
 
 class StepCompilation(OpenCompilation):
-    """It takes inputs that have been checked, with a `Held` for each of the state's."""
+    """It takes `Accepted` inputs, with a `Held` for each of the state's."""
 
     _run_loop = _Step
 
@@ -83,6 +82,3 @@ class StepCompilation(OpenCompilation):
         held = {output for _, output in self.options.state}
         outputs = sorted(self.start.outputs, key=lambda name: name not in held)
         self.start = dataclasses.replace(self.start, outputs=tuple(outputs))
-
-    def _accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(inputs)

@@ -13,12 +13,16 @@ import numpy as np
 from jaxgraph.converters.importing.context import ON_HOST
 from jaxgraph.converters.importing.frontier import DataType, type_of
 from jaxgraph.converters.reading.source import Declared, SourceGraph
-from jaxgraph.converters.reading.tensors import aligned_bytes
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
+from jaxgraph.util.memory import aligned_copy
 
 _WORTH_ALIGNING = 1 << 16  # bytes. JAX copies an unaligned array once more.
+
+
+class Accepted(dict[str, Any]):
+    """Inputs that need no second check."""
 
 
 class Interface:
@@ -141,9 +145,7 @@ def detached(value: Any) -> Any:
         return value
     if value.nbytes < _WORTH_ALIGNING or value.dtype == np.object_:
         return np.array(value, order="C")
-    copy = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
-    copy[...] = value
-    return copy
+    return aligned_copy(value)
 
 
 def dimension_name(input: str, axis: int, declared: int | str | None) -> str:

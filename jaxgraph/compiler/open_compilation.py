@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxgraph.compiler.buckets import Buckets, Served, Tie
 from jaxgraph.compiler.compilation import Compilation
-from jaxgraph.compiler.inputs import Interface
+from jaxgraph.compiler.inputs import Accepted, Interface
 from jaxgraph.compiler.ladders import Ladder
 from jaxgraph.compiler.stages import Stages
 from jaxgraph.converters.importing.frontier import Data, DataType, types_of
@@ -36,6 +36,8 @@ class OpenCompilation(Compilation):
         pass
 
     def _values(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
+        if isinstance(inputs, Accepted):
+            return dict(inputs)
         return self.interface.accept(inputs, sizes_change=True)
 
     def _serve(self, values: Mapping[str, Data]) -> Served:

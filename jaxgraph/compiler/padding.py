@@ -6,7 +6,6 @@ Both are NumPy's work, since a slice or a pad on the device would compile for ea
 from __future__ import annotations
 
 import functools
-import math
 import threading
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +15,12 @@ import numpy as np
 
 from jaxgraph.converters.importing.context import Question
 from jaxgraph.converters.importing.frontier import SIZES, ImportedStage, Result, Slot
-from jaxgraph.converters.reading.tensors import aligned_bytes
 from jaxgraph.ir import dims
 from jaxgraph.ops.axes import Shape
 from jaxgraph.ops.registry import Array
 from jaxgraph.rewrites.padding import Bucket
 from jaxgraph.rewrites.padding.caches import cache_lengths
+from jaxgraph.util.memory import aligned_empty
 
 # Where a size comes into a stage: an input's axis, or an element of a deciding value.
 Place = tuple[Slot | Question, int]
@@ -124,10 +123,9 @@ def padded(array: Array, shape: Shape, with_zeros: bool = False) -> Array:
 
 
 def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """On a boundary at which JAX's CPU backend reads an array in place."""
-    zeros = aligned_bytes(math.prod(shape) * dtype.itemsize)
-    zeros[:] = 0
-    return zeros.view(dtype).reshape(shape)
+    zeros = aligned_empty(shape, dtype)
+    zeros[...] = 0
+    return zeros
 
 
 def blank(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.held import Held, StepCompilation
-from jaxgraph.compiler.inputs import require_shape
+from jaxgraph.compiler.inputs import Accepted, require_shape
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.run import Caller
 from jaxgraph.compiler.state_pairs import Pair, pairs_of
@@ -178,7 +178,7 @@ class State(ProcessLocal):
         inputs: dict[str, Any] = values | held
         inputs = {name: inputs[name] for name in self._interface.declared if name in inputs}
         compilation = self._compiler.opened(types_of(inputs), self._options, StepCompilation)
-        outputs = compilation.execute(inputs, caller)
+        outputs = compilation.execute(Accepted(inputs), caller)
         wait_for(outputs.values())
         self._compilation, after, taken = compilation, dict(held), set[int]()
         for pair in self._pairs:

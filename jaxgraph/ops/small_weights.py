@@ -50,11 +50,12 @@ def _attributes(function: Callable[..., Any]) -> list[str]:
 def slab_matmul(x: Array, weight: Array, *, float32_result: bool = False) -> Array:
     """`x @ weight`. For int8 the result is int32, and exact: a slab's sum fits float32."""
     depth, columns = weight.shape
-    height = _height(depth, weight.size)
+    height = math.gcd(depth, SLAB)
     slabs, factors = weight.reshape(-1, height, columns), _factors(x, depth // height, height)
     sums = _sum(slabs[:, i].astype(np.float32) * factor for i, factor in enumerate(factors))
     if weight.dtype == np.int8:
-        return _total(sums.astype(np.int32), x)
+        is_exact = depth * 128**2 <= 2**24  # and XLA's sum of floats is the faster
+        return _total(sums if is_exact else sums.astype(np.int32), x).astype(np.int32)
     return _total(sums, x).astype(np.float32 if float32_result else x.dtype)
 
 
@@ -65,7 +66,8 @@ def packed_slab_matmul(
 ) -> Array:
     """`x @ unpack_words(...)`, for few rows on the CPU."""
     depth, per_word = x.shape[-1], 32 // bits
-    height = _height(depth // blocks, depth * words.shape[1])
+    is_wide = depth * words.shape[1] > SLAB * _CACHED_SUMS
+    height = math.gcd(depth // blocks, 2 * SLAB if is_wide else SLAB)
     layout = (blocks, depth // blocks // height)
     slabs, factors = words.reshape(*layout, height // per_word, -1), _factors(x, *layout, height)
 
@@ -125,10 +127,6 @@ def _dequantized(
         jnp.expand_dims(x, (axis + 1, axis + 2)).astype(np.float32) for x in (scales, zeros)
     )
     return (((words >> shifts) & (2**bits - 1)).astype(np.float32) - zeros) * scales
-
-
-def _height(block: int, size: int) -> int:
-    return math.gcd(block, SLAB if size <= SLAB * _CACHED_SUMS else 4 * SLAB)
 
 
 def _factors(x: Array, *layout: int) -> list[Array]:

@@ -120,7 +120,8 @@ class Executable:
 
     def _trace(self) -> jax.stages.Lowered:
         platform = self.target.platform
-        is_one_cpu = platform == "cpu" and self._replicated.num_devices == 1
+        # A section could not write into a donated buffer.
+        in_sections = platform == "cpu" and self._replicated.num_devices == 1 and not self._donated
 
         def function(
             weights: dict[str, Array],
@@ -130,7 +131,7 @@ class Executable:
         ) -> Any:
             inputs = inputs | state
             arrays = {constant: weights[name] for name, constant in self.weights.items()}
-            lowering = Lowering(arrays, self.scopes, platform, in_sections=is_one_cpu)
+            lowering = Lowering(arrays, self.scopes, platform, in_sections=in_sections)
             if keys is not None:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
             return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)

@@ -16,6 +16,7 @@ from jaxgraph.ir.graph import Graph
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 from jaxgraph.ops.cast import bit_width
 from jaxgraph.ops.folding import evaluate
+from jaxgraph.util.memory import aligned_empty
 
 _STRIP = 16  # columns
 
@@ -63,7 +64,7 @@ def _in_order(content: np.ndarray) -> np.ndarray:
     """The array in C order. NumPy copies a transposed matrix three times as fast in strips."""
     if content.ndim != 2 or content.flags.c_contiguous:
         return np.asarray(content, order="C")
-    ordered = np.empty(content.shape, content.dtype)
+    ordered = aligned_empty(content.shape, content.dtype)
     for start in range(0, content.shape[1], _STRIP):
         ordered[:, start : start + _STRIP] = content[:, start : start + _STRIP]
     return ordered

@@ -58,7 +58,7 @@ def pad(graph: Graph, dimensions: dims.Dimensions, ranges: Sequence[range]) -> t
         bucket.zeroed_outputs = {i for i, x in enumerate(padded.outputs) if x in padder.zeroed}
         for value in sizes_inputs:
             value.type = TensorType(np.int64, [max(len(bucket.scalars), 1)])
-        bucket.guards = dimensions.guards
+        bucket.guards = dimensions.guards._replace(decisions=())  # only an import decides
         return padded, bucket
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import jaxgraph
 from jaxgraph.converters.export import saving
-from jaxgraph.converters.reading.tensors import aligned_bytes
+from jaxgraph.util.memory import aligned_bytes
 from tests.faults.writers import command
 from tests.files.capped import run_capped
 from tests.support import assert_same, floats, oracle, parse

@@ -100,9 +100,10 @@ def test_a_scale_along_the_summed_axis():
     assert "varies" in declined(program.graph)["pack_weight"]
 
 
-def test_int8_slabs_are_exact():
-    x, weight = np.full((2, 2048), -128, np.int8), codes(2048, 16).view(np.int8)
-    weight[:, 0], x[1] = -128, codes(2048).view(np.int8)
+@pytest.mark.parametrize("depth", [1024, 2048])
+def test_int8_slabs_are_exact(depth):
+    x, weight = np.full((2, depth), -127, np.int8), codes(depth, 16).view(np.int8)
+    weight[:, 0], x[0, 0], x[1] = -127, 126, codes(depth).view(np.int8)
     assert "slab_matmul" in ops(agree(*one_node("MatMulInteger", x, Fixed(weight))))
 
 

@@ -1,0 +1,26 @@
+"""Uninitialized memory that JAX's CPU backend adopts instead of copying."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_XLA_ALIGNMENT = 64
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    block = np.empty(count + _XLA_ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _XLA_ALIGNMENT
+    return block[start : start + count]
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
