@@ -5,6 +5,7 @@ from __future__ import annotations
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -36,13 +37,14 @@ class Images(quantization.CalibrationDataReader):
         return None if image is None else {"pixel_values": image[None]}
 
 
-def quantize_resnet(name: str, path: Path) -> None:
+def quantize_resnet(name: str, path: Path, in_float: Collection[str] = ()) -> None:
     quantization.quantize_static(
         zoo.path("resnet50"),
         path,
         Images(),
         quant_format=quantization.QuantFormat.QDQ,
         per_channel=True,
+        nodes_to_exclude=list(in_float),
     )
 
 

@@ -99,6 +99,7 @@ exported models. Every other module is private.
 | Kernel, explanation, diff | [Kernels and names](kernels.md) |
 | Profile | [Profiling](profiling.md) |
 | Dump, verification | [Debugging numbers](debugging.md) |
+| Comparison of two models | [Where two models part](comparing.md) |
 | Graph, node, value | [Writing a rule](writing-rules.md) |
 """
 

@@ -12,6 +12,7 @@ from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.util import display as _display
 
 if TYPE_CHECKING:
+    from jaxgraph.comparing import compare
     from jaxgraph.inference_session import InferenceSession
     from jaxgraph.interop.write_weights import write_weights
     from jaxgraph.limits import Limits
@@ -32,6 +33,7 @@ __all__ = [
     "SourceMap",
     "StatefulProgram",
     "annotate",
+    "compare",
     "diff",
     "load",
     "write_weights",
@@ -46,6 +48,7 @@ _HOMES = {
     "SourceMap": "provenance.source_map",
     "StatefulProgram": "stateful",
     "annotate": "provenance.dumps",
+    "compare": "comparing",
     "diff": "provenance.comparison",
     "load": "model",
     "write_weights": "interop.write_weights",

@@ -147,6 +147,7 @@ class ImportedStage:
     rest: Frontier | None
     sizes: dict[str, tuple[np.ndarray, np.dtype]]  # the results that the host can work out
     checks: dict[int, tuple[IndexCheck, ...]]  # by the index of the output that reports on them
+    types: dict[str, TensorType]  # of the ONNX tensors, for people
 
     @property
     def is_last(self) -> bool:
@@ -293,9 +294,19 @@ class _StageImporter(Importer):
         # On a mesh the host reduces the reports, which would cost the devices a collective.
         reports = build_reports(self, outputs, reduce=not is_sharded)
         checks = {outputs.setdefault(each.value, len(outputs)): each.checks for each in reports}
+        types = {name: item.type for name, item in self.items.items() if isinstance(item, Value)}
         graph = self.finish(list(outputs))
         return ImportedStage(
-            graph, self.slots, results, strings, questions, self.host_nodes, rest, sizes, checks
+            graph,
+            self.slots,
+            results,
+            strings,
+            questions,
+            self.host_nodes,
+            rest,
+            sizes,
+            checks,
+            types,
         )
 
     def _rest(self) -> Frontier | None:

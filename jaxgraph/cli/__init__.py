@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import inspecting, running, writing
+from jaxgraph.cli import comparing, inspecting, running, writing
 from jaxgraph.cli.console import notice, show
 from jaxgraph.errors import Error
 
@@ -28,6 +28,7 @@ for _command in (
     running.diagnose,
     running.dump,
     running.verify,
+    comparing.compare,
     inspecting.rules,
     writing.optimize,
 ):

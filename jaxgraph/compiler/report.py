@@ -14,6 +14,7 @@ from jaxgraph.ir.ledger import Decline
 from jaxgraph.ir.printer import printable
 from jaxgraph.runtime.buffers import plan_of
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.util import repeats
 
 log = logging.getLogger("jaxgraph.diagnose")
 if "diagnose" in os.environ.get("JAXGRAPH_LOG", "").split(","):
@@ -61,7 +62,12 @@ class StageReport:
 
     def lines(self) -> list[str]:
         def tensors(types: Mapping[str, str]) -> str:
-            return ", ".join(f"{printable(name)} {type}" for name, type in types.items()) or "none"
+            return (
+                ", ".join(
+                    f"{printable(name)} {type}" for name, type in repeats.folded(types.items())
+                )
+                or "none"
+            )
 
         operations = ", ".join(f"{count} {op}" for op, count in self.operations.items())
         phases = ", ".join(f"{phase} {time:.3f} s" for phase, time in self.compile_seconds.items())
@@ -78,9 +84,12 @@ class StageReport:
             lines.append(f"run time: {self.run_seconds * 1e3:.3f} ms")
         if self.waiting:
             lines.append(f"ends for the shapes of: {', '.join(map(printable, self.waiting))}")
-        for each in self.declines:
-            place = ", ".join(map(printable, each.ids)) or "a layout change"
-            lines.append(f"the rule {each.rule} declined at {place}: {each.reason}")
+        declines = (
+            (", ".join(map(printable, x.ids)) or "a layout change", (x.rule, x.reason))
+            for x in self.declines
+        )
+        for place, (rule, reason) in repeats.folded(declines):
+            lines.append(f"the rule {rule} declined at {place}: {reason}")
         return lines
 
 

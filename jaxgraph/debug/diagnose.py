@@ -28,6 +28,7 @@ from jaxgraph.ir.constants import Initializer
 from jaxgraph.ir.ledger import Decline
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
+from jaxgraph.util import repeats
 from jaxgraph.util.display import Tabular
 
 _TRIAL_SIZE = 8  # for a dimension that was taken to be 1, which is never open
@@ -84,7 +85,8 @@ class Diagnosis(Tabular):
         if self.tuning:
             lines += ["", "Tuning:", *(f"  {each}" for each in self.tuning)]
         if self.outside:
-            lines += ["", "Outside XLA:", *(f"  {node}" for node in self.outside)]
+            rows = repeats.folded((x.id, (x.op_type, x.place, x.reason)) for x in self.outside)
+            lines += ["", "Outside XLA:", *(f"  {OutsideNode(id, *rest)}" for id, rest in rows)]
         for index, stage in enumerate(self.stages):
             lines += ["", f"Stage {index}:", *(f"  {line}" for line in stage.lines())]
         return "\n".join([*lines, "", f"It cannot run: {self.error}"] if self.error else lines)

@@ -14,6 +14,7 @@ from jaxgraph.ir.scopes import heaviest_first
 from jaxgraph.provenance import fates
 from jaxgraph.provenance.alignment.attribution import Attribution
 from jaxgraph.provenance.alignment.plan import Plan
+from jaxgraph.provenance.fates import module_of
 from jaxgraph.provenance.hlo import cost, parser
 from jaxgraph.provenance.hlo.dataflow import Op, unique
 from jaxgraph.provenance.hlo.opcodes import COLLECTIVES, CONTROL, HEAVY, MOVES
@@ -69,7 +70,7 @@ def build(
     for id, origin in origins.items():
         fate, reason = verdicts.get(id, ("unknown", "it lies in a stage that no run has reached"))
         inferred = tuple(name for name, is_inferred in kernels[id].items() if is_inferred)
-        module = origin.module or id.rpartition("/")[0]
+        module = module_of(id, origin)
         story = (fate, reason, tuple(kernels[id]), inferred, unique(rules[id]))
         nodes[id] = Explanation(id, origin.op_type, *story, module, origin.parent)
     return SourceMap(target, jax.__version__, nodes, maps, model_files)

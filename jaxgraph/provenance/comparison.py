@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.source_map import SourceMap
+from jaxgraph.util import repeats
 from jaxgraph.util.atomic import PathLike
 from jaxgraph.util.display import Tabular
+
+_MOST_NAMED = 2
 
 
 class _HasSourceMap(Protocol):
@@ -28,7 +33,9 @@ class Placement:
         if not self.kernels:
             return self.fate
         count = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) > 1)}"
-        others = ", ".join(map(printable, self.fused_with))
+        others = ", ".join(map(printable, self.fused_with[:_MOST_NAMED]))
+        if len(self.fused_with) > _MOST_NAMED:
+            others += f" and {len(self.fused_with) - _MOST_NAMED} more"
         return f"{count}, with {others}" if others else f"{count}, alone"
 
 
@@ -60,7 +67,38 @@ class Diff(Tabular):
         return f"{len(self.changes)} nodes differ; {a} kernels -> {b}"
 
     def __str__(self) -> str:
-        return "\n".join([self.summary, *map(str, self.changes)])
+        return "\n".join([self.summary, *map(str, self._folded())])
+
+    def _folded(self) -> list[Change]:
+        """One for all layers in which a node changes in the same way."""
+
+        def kind(change: Change) -> Hashable:
+            sides = [
+                (
+                    x.fate,
+                    len(x.kernels),
+                    len(x.fused_with),
+                    *map(repeats.pattern, x.fused_with[:_MOST_NAMED]),
+                )
+                for x in (change.a, change.b)
+            ]
+            return repeats.pattern(change.id), change.op_type, *sides
+
+        def placement(ids: list[str], alike: list[Placement]) -> Placement:
+            named = zip(*(each.fused_with[:_MOST_NAMED] for each in alike), strict=True)
+            beside = (_relative(repeats.merged(each), repeats.merged(ids)) for each in named)
+            fused_with = (*beside, *alike[0].fused_with[_MOST_NAMED:])
+            return Placement(alike[0].fate, alike[0].kernels, fused_with)
+
+        return [
+            Change(
+                repeats.label([each.id for each in group]),
+                group[0].op_type,
+                placement([each.id for each in group], [each.a for each in group]),
+                placement([each.id for each in group], [each.b for each in group]),
+            )
+            for group in repeats.grouped(self.changes, kind)
+        ]
 
     def __repr__(self) -> str:
         return f"<Diff: {self.summary}>"
@@ -103,3 +141,11 @@ def _placements(source_map: SourceMap) -> dict[str, Placement]:
 
 def _essence(placement: Placement) -> tuple[object, ...]:
     return placement.fate, len(placement.kernels), set(placement.fused_with)
+
+
+def _relative(id: str, beside: str) -> str:
+    """Without the modules that both lie in, if those are many."""
+    parts = id.split("/")
+    pairs = zip(parts[:-1], beside.split("/"), strict=False)
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return "/".join(["...", *parts[shared:]]) if shared > 2 else id

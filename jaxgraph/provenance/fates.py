@@ -111,3 +111,7 @@ def roll_up_calls(
     for id in inlined - verdicts.keys():
         if any(id in each.departures for each in ledgers):  # a constant of strings, say
             verdicts[id] = "folded", _BY_LEDGER["folded"].format("the importer")
+
+
+def module_of(id: str, origin: Origin) -> str:
+    return origin.module or id.rpartition("/")[0]

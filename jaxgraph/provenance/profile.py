@@ -12,11 +12,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.records import Explanation, Kernel, stage_prefix
 from jaxgraph.provenance.source_map import SourceMap
 from jaxgraph.provenance.trace import UNMATCHED, Event
-from jaxgraph.util import atomic, display
+from jaxgraph.util import atomic, display, repeats
 from jaxgraph.util.display import Rows, Tabular, counted
+
+_TOP = 8
 
 
 @dataclass(frozen=True)
@@ -185,6 +188,38 @@ class Profile(Tabular):
             self._map._model_files.spare(path)
             atomic.write_text(path, text)
         return text
+
+    def __str__(self) -> str:
+        """Each kernel counts here for its heaviest node's module, so the modules add up."""
+
+        def line(seconds: float, name: str) -> str:
+            share = seconds / (self.total_seconds or 1)
+            return f"  {seconds * 1e3:9.3f} ms {share:6.1%}  {printable(name)}"
+
+        def heaviest(kernel: Kernel) -> str:
+            return kernel.nodes[0] if kernel.nodes else "no node"
+
+        modules: dict[str, float] = defaultdict(float)
+        for kernel in self.kernels:
+            module = kernel.nodes and self._map.explain(kernel.nodes[0]).module
+            modules[module or heaviest(kernel)] += kernel.seconds
+        groups = repeats.grouped(modules, repeats.pattern)
+        totals = sorted(
+            ((sum(modules[x] for x in group), repeats.label(group)) for group in groups),
+            reverse=True,
+        )
+        kernels = (line(x.seconds, f"{x.name}: {heaviest(x)}") for x in self.kernels[:_TOP])
+        return "\n".join(
+            [
+                repr(self)[1:-1],
+                "",
+                "Modules:",
+                *(line(*x) for x in totals[:_TOP]),
+                "",
+                "Kernels:",
+                *kernels,
+            ]
+        )
 
     def __repr__(self) -> str:
         return (

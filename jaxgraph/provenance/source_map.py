@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -49,13 +50,21 @@ class SourceMap(Tabular):
             raise Error(f"a node's id is a string, not {node_id!r}")
         if node_id in self._nodes:
             return self._nodes[node_id]
-        if node_id in self._kernels:
-            raise Error(f"{node_id!r} is a kernel, with the nodes {self._kernels[node_id].nodes}")
+        if names := self._kernels_called(node_id):
+            kernels = (f"{x!r} is a kernel, with the nodes {self._kernels[x].nodes}" for x in names)
+            raise Error("; ".join(kernels))
         raise Error(f"there is no node {node_id!r}.{did_you_mean(node_id, self._nodes)}")
 
     @functools.cached_property
     def _kernels(self) -> dict[str, Kernel]:
         return {kernel.name: kernel for kernel in self.kernels()}
+
+    def _kernels_called(self, name: str) -> list[str]:
+        """By their own name, by the one in their stage's HLO, or by a GPU's launch name."""
+        name = name.removeprefix("%")
+        local = {each: each.rpartition("/")[2] for each in self._kernels}
+        exact = [each for each, own in local.items() if name in (each, own)]
+        return exact or [each for each, own in local.items() if re.sub(r"[.-]", "_", own) == name]
 
     def _find(self, pattern: str) -> tuple[set[str], set[str]]:
         """Kernel names and node ids. A name that exists is never read as a glob."""
@@ -66,6 +75,8 @@ class SourceMap(Tabular):
             return set(), {pattern}
         if bare in self._kernels:
             return {bare}, set()
+        if called := self._kernels_called(bare):
+            return set(called), set()
         names, ids = _matching(self._kernels, bare), _matching(self._nodes, pattern)
         if not names and not ids:
             hint = did_you_mean(pattern, [*self._nodes, *self._kernels])

@@ -1,9 +1,11 @@
-"""A profile as a bar chart."""
+"""A profile as a bar chart, and a comparison's errors along the network."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.profile import Profile, Share, TimedKernel
@@ -45,6 +47,33 @@ def plot(profile: Profile, by: str, top: int, axes: Any) -> Any:
     axes.set_xlabel("ms a run")
     part = f", the slowest {top} of {len(every):,}" if len(every) > top else ""
     axes.set_title(f"Time by {by.replace('_', ' ')}{part}", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def plot_errors(comparison: ModelComparison, axes: Any) -> Any:
+    if axes is None:
+        pyplot = import_extra("matplotlib.pyplot", "notebook")
+        _, axes = pyplot.subplots(figsize=(9, 4), layout="constrained")
+    tensors = list(enumerate(comparison.tensors))
+    accumulated = [(i, x.error) for i, x in tensors if 0 < x.error < math.inf]
+    local = [(i, x.local_error) for i, x in tensors if 0 < x.local_error < math.inf]
+    for points, style, label in ((accumulated, "-", "accumulated"), (local, ".", "arises here")):
+        axes.plot([i for i, _ in points], [error for _, error in points], style, label=label)
+    for rank, (i, error) in enumerate(sorted(local, key=lambda point: -point[1])[:3]):
+        axes.annotate(
+            _short(comparison.tensors[i].node),
+            (i, error),
+            (0.02, 0.2 - 0.07 * rank),
+            textcoords="axes fraction",
+            fontsize="small",
+            arrowprops={"arrowstyle": "-", "color": "0.7", "relpos": (1, 0.5)},
+            **_LITERALLY,
+        )
+    axes.set_yscale("log" if accumulated or local else "linear")
+    axes.set_xlabel("paired tensors, in the first model's order")
+    axes.set_ylabel("relative error")
+    axes.legend(loc="lower right", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.debug.diagnose import Diagnosis
 from jaxgraph.debug.dump.records import Dump, NodeRecord, TensorRecord
 from jaxgraph.debug.tolerance import Comparison
@@ -117,7 +118,7 @@ def diff(comparison: Diff) -> Table:
             for side in "ab"
         ),
     ]
-    return Table(columns, comparison.changes, comparison.summary)
+    return Table(columns, comparison._folded(), comparison.summary, unfolded=comparison.changes)
 
 
 def rules(entries: Iterable[Sequence[str]]) -> Table:
@@ -194,7 +195,24 @@ def verification(result: Verification) -> Table:
         Column(None, "verdict", verdict),
         *unseen("ok", "remark"),
     ]
-    return Table(columns, result.outputs, is_alarming=lambda each: not each.ok)
+    return Table(columns, result._folded(), is_alarming=lambda x: not x.ok, unfolded=result.outputs)
+
+
+def errors(result: ModelComparison, top: int | None = None) -> Table:
+    """In the network's order, or with `top` the tensors at which most error arises."""
+    columns = [
+        Column("node", "ONNX node"),
+        Column("op_type", "op type"),
+        *unseen("module", "name", "name_b"),
+        Column("local_error", "arises here", format=".2e"),
+        Column("local_snr_db", "dB", format=".1f"),
+        Column("error", "accumulated", format=".2e"),
+        Column("snr_db", "dB", format=".1f"),
+    ]
+    ranked = sorted(result.tensors, key=lambda each: -each.local_error)[:top]
+    first = result.first_divergence
+    rows = result.tensors if top is None else ranked
+    return Table(columns, rows, is_alarming=lambda each: each.node == first)
 
 
 def diagnosis(result: Diagnosis) -> Table:

@@ -62,6 +62,7 @@ class Table:
     rows: Sequence[Any]
     summary: str = ""
     is_alarming: Callable[[Any], bool] = lambda row: False
+    unfolded: Sequence[Any] | None = None  # for pandas, if `rows` are folded or cut
 
     @property
     def seen(self) -> list[Column]:
@@ -75,7 +76,7 @@ class Table:
     def to_pandas(self) -> Any:
         pandas = import_extra("pandas", "notebook")
         columns = [column for column in self.columns if column.key is not None]
-        records = [[column.value(row) for column in columns] for row in self.rows]
+        records = [[column.value(row) for column in columns] for row in self.unfolded or self.rows]
         return pandas.DataFrame(records, columns=[column.key for column in columns])
 
     def __rich__(self) -> rich.console.RenderableType:

@@ -26,6 +26,7 @@ def results():
     node = next(node for node in program.graph if node.inputs)
     profile, dump, diagnosis = program.profile(inputs), program.dump(inputs), model.diagnose()
     diff = jaxgraph.diff(program, model.compile(optimize=False))
+    comparison = jaxgraph.compare(model, model, inputs)
     return {
         "model": model,
         "program": program,
@@ -43,6 +44,8 @@ def results():
         "diagnosis": diagnosis,
         "verification": model.verify(inputs, reference="unoptimized"),
         "diff": diff,
+        "comparison": comparison,
+        "comparison.tensors[0]": comparison.tensors[0],
         "report": program.report(),
         "fn": model.to_jax()[0],
         "module": model.to_flax(),

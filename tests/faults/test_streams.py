@@ -85,6 +85,7 @@ def test_a_narrow_terminal_cuts_no_figure(monkeypatch, capsys):
         *(f"{each} unsupported.onnx" for each in ("run", "diagnose")),
         "diagnose names.onnx",
         "diff names.onnx --no-optimize-b",
+        "compare names.onnx --precision-b bfloat16",
         "run names.onnx --shape x=1",
         f"run {NAMES[0]}.onnx",
         f"optimize names.onnx -o out{NAMES[0].replace('/', '')}",

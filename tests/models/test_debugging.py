@@ -1,4 +1,4 @@
-"""`dump` and `verify` on real models."""
+"""`dump`, `verify` and `compare` on real models."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import jaxgraph
-from benchmarks import zoo
+from benchmarks import quantization_errors, zoo
 from jaxgraph.rewrites import Op, rule
 
 pytestmark = pytest.mark.models
@@ -68,3 +68,22 @@ def test_a_wrong_rule_in_one_layer(name, tmp_path):
     path = result.reproduce(tmp_path)
     assert [node.name for node in onnx.load(path).graph.node] == [victim]
     assert not jaxgraph.load(path).verify(reference=tmp_path / "test_data_set_0", **options).ok
+
+
+@pytest.mark.parametrize("name", ["minilm"])
+def test_compare_finds_one_spoiled_weight(name):
+    spoiled, victim = onnx.load(zoo.path(name)), "/encoder/layer.3/output/dense/MatMul"
+    (node,) = (each for each in spoiled.graph.node if each.name == victim)
+    (weight,) = (each for each in spoiled.graph.initializer if each.name == node.input[1])
+    array = onnx.numpy_helper.to_array(weight).copy()
+    array[5, 7] += 1
+    weight.CopyFrom(onnx.numpy_helper.from_array(array, weight.name))
+    result = jaxgraph.compare(zoo.path(name), spoiled, zoo.inputs(name, 1, 16))
+    assert result.first_divergence == victim
+    assert [id for id, error in result.by_node.items() if error] == [victim]
+
+
+@pytest.mark.parametrize("original", quantization_errors.QUANTIZED)
+def test_compare_ranks_the_nodes_that_quantization_hurts(original):
+    whole, worst, drawn = quantization_errors.errors(original, draws=3)
+    assert worst < min(whole, *drawn)

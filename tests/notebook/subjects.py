@@ -53,6 +53,7 @@ def everything(prefix=""):
         "shares": profile.by_node,
         "dump": program.dump(feed),
         "verification": model.verify(feed, rules=[wrong]),
+        "comparison": jaxgraph.compare(model, model, feed, options_b={"rules": [wrong]}),
         "diagnosis": model.diagnose(feed),
         "diff": jaxgraph.diff(program, model.compile(feed, optimize=False)),
     }

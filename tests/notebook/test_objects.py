@@ -23,6 +23,7 @@ SAYS = {
     "shares": ["shared ms", "b/neg"],
     "dump": ["The first NaN is made by 'b/log'", "-0.909297"],
     "verification": ["the rule wrong", "= neg(", "= abs("],
+    "comparison": ["The first error arises at 'b/neg'", "accumulated"],
     "diagnosis": ["7 of 7 nodes", "Stage 0"],
     "diff": ["A (cpu)", "a/turn"],
 }

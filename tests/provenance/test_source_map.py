@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -88,3 +89,13 @@ def test_diff_of_a_program_and_a_saved_map_for_another_target():
     assert str(change) in str(difference)
     with pytest.raises(jaxgraph.Error, match="no ONNX node in common"):
         jaxgraph.diff(compiled(demo), compiled(residual))
+
+
+@pytest.mark.gpu_compiler
+def test_a_kernel_is_found_by_its_launch_name():
+    program = compiled(demo, "h100")
+    kernel = next(each for each in program.kernels() if "." in each.name)
+    launched = re.sub(r"[.-]", "_", kernel.name)
+    assert list(program.kernels(launched)) == [kernel]
+    with pytest.raises(jaxgraph.Error, match=f"'{kernel.name}' is a kernel"):
+        program.explain(launched)

@@ -104,7 +104,8 @@ class Replayer(Caller):
 class Stepper(Replayer):
     """Measures each value that is an ONNX tensor, once, however many names it has.
 
-    `after_stage` gets each stage with its operands, keys and results.
+    `after_stage` gets each stage with its operands, keys and results. `substitute` gives the value
+    that the run goes on with, in place of one that has just been measured.
     """
 
     def __init__(
@@ -115,10 +116,11 @@ class Stepper(Replayer):
         draws: list[np.ndarray],
         measure: Callable[[Any, Layouts], Any] = lambda data, _: data,
         after_stage: Callable[[Stage, list[Any], Keys, tuple[Any, ...]], None] | None = None,
+        substitute: Callable[[Any, Layouts], Any] = lambda data, _: data,
     ) -> None:
         super().__init__(draws)
         self._def_use, self._options, self._kernels = def_use, options, kernels
-        self._measure, self._after_stage = measure, after_stage
+        self._measure, self._after_stage, self._substitute = measure, after_stage, substitute
         self.iteration: Iteration = ()
         self.observations: dict[Key, Observation] = {}
         self.random_ids: set[str] = set()
@@ -160,7 +162,7 @@ class Stepper(Replayer):
 
     def _see(
         self, tensors: Mapping[str, Permutation | None], data: Any, device: str, is_constant: bool
-    ) -> None:
+    ) -> Any:
         def_use = self._def_use
         layouts = {
             key: perm
@@ -172,14 +174,17 @@ class Stepper(Replayer):
             content = self._measure(data, layouts)
             for key, perm in layouts.items():
                 self.observations[key] = Observation(content, perm, device, is_constant)
+        return self._substitute(data, layouts) if layouts else data
 
     def evaluate(self, graph: Graph, inputs: Sequence[Array], keys: Keys) -> list[Array]:
         arrays: dict[Value, Array] = {}
         uses_left: collections.Counter[Value] = collections.Counter()
 
         def define(values: Sequence[Value], results: Sequence[Array]) -> None:
-            for value, array in zip(values, results, strict=True):
-                self._see(value.tensors, array, self._options.target.name, bool(value.constant))
+            for value, result in zip(values, results, strict=True):
+                array = self._see(
+                    value.tensors, result, self._options.target.name, bool(value.constant)
+                )
                 if value.uses:
                     arrays[value], uses_left[value] = array, len(value.uses)
 

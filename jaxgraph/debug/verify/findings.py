@@ -12,6 +12,7 @@ from typing import Any
 from jaxgraph.debug.interpreter.def_use import Iteration, describe
 from jaxgraph.debug.tolerance import Comparison
 from jaxgraph.errors import Error, harmless
+from jaxgraph.util import repeats
 from jaxgraph.util.atomic import ModelFiles, PathLike, as_path
 from jaxgraph.util.display import Tabular, shortened
 
@@ -105,7 +106,17 @@ class Verification(Tabular):
         }
 
     def __str__(self) -> str:
-        return "\n".join([*(f"{each.name!r}: {each}" for each in self.outputs), self.explanation])
+        return "\n".join([*(f"{x.name!r}: {x}" for x in self._folded()), self.explanation])
+
+    def _folded(self) -> list[Comparison]:
+        """Of the outputs that repeat across layers and have one verdict, the worst."""
+        groups = repeats.grouped(self.outputs, lambda x: (repeats.pattern(x.name), x.ok, x.remark))
+        return [
+            dataclasses.replace(
+                max(group, key=lambda x: x.error), name=repeats.label([x.name for x in group])
+            )
+            for group in groups
+        ]
 
     def __repr__(self) -> str:
         return f"<Verification: {shortened(self.summary, 300)}>"

@@ -3,10 +3,11 @@
 from typing import Any
 
 from jaxgraph.views.drawing import draw
+from jaxgraph.views.explorer import report_errors
 from jaxgraph.views.notebook.cards import card_of, render, table_of
-from jaxgraph.views.plotting import plot
+from jaxgraph.views.plotting import plot, plot_errors
 
-__all__ = ["draw", "plot", "to_html", "to_pandas"]
+__all__ = ["draw", "plot", "plot_errors", "report_errors", "to_html", "to_pandas"]
 
 
 def to_html(subject: object) -> str:

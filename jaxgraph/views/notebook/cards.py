@@ -16,6 +16,7 @@ from rich.filesize import decimal
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.converters.reading.source import walk
+from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.debug.diagnose import Diagnosis, weight_bytes
 from jaxgraph.debug.dump.records import Dump
 from jaxgraph.debug.verify.findings import Verification
@@ -97,6 +98,7 @@ table_of.register(Profile, tables.profile)
 table_of.register(Diff, tables.diff)
 table_of.register(Dump, tables.dump)
 table_of.register(Verification, tables.verification)
+table_of.register(ModelComparison, tables.errors)
 table_of.register(Diagnosis, tables.diagnosis)
 
 
@@ -205,6 +207,18 @@ def _verification(result: Verification) -> Card:
         table_of(result),
         {"Before the rule": rewrite.before, "After it": rewrite.after} if rewrite else {},
     )
+
+
+@card_of.register
+def _model_comparison(result: ModelComparison) -> Card:
+    facts = {
+        "outputs": [f"{x.name}: {x.error:.2e}, {x.snr_db:.1f} dB" for x in result.outputs],
+        "modules": [f"{path}: {error:.2e}" for path, error in result.by_module.items() if error],
+        "unpaired in A": result.unpaired_a,
+        "unpaired in B": result.unpaired_b,
+    }
+    diverges = result.first_divergence is not None
+    return Card("Comparison", result.summary, diverges, facts, table=tables.errors(result, 15))
 
 
 @card_of.register

@@ -1,0 +1,1 @@
+"""`compare`: where the tensors of two models part."""
