@@ -15,7 +15,7 @@ def browser():
 @pytest.fixture(scope="module")
 def watched_page(browser):
     """One page for all tests, since each new page starts a process."""
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 800}), []
+    page, faults = browser.new_page(viewport={"width": 1920, "height": 800}), []
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("request", lambda each: each.is_navigation_request() or faults.append(each.url))
@@ -29,6 +29,7 @@ def page(watched_page):
     faults.clear()
     page.emulate_media(color_scheme="light")
     yield page
+    page.evaluate("location.protocol === 'file:' && localStorage.clear()")
     assert faults == []
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import statistics
 
 import numpy as np
 import pytest
@@ -89,6 +90,83 @@ def test_search_by_name_op_type_and_kernel(explore):
     explorer.search(program.kernels()[-1].name)
     explorer.press("Enter")
     assert explorer.heading == program.kernels()[-1].name
+
+
+def test_search_by_tensor_weight_and_exact_id(explore):
+    explorer = explore(compiled(demo), "#node=mlp/gelu/Mul")
+    for query, id in (
+        ("mlp/gelu/Mul", GELU[3]),
+        ("wq", "attention/query"),
+        ("active", "stem/Relu"),
+    ):
+        explorer.search(query)
+        explorer.press("Enter")
+        assert explorer.heading == id
+        explorer.press("Escape")
+
+
+def test_search_shows_the_kernels_of_every_stage(explore):
+    text = """g (float[8] x) => (float[?, ?] y) {
+        a = Sin(x)  b = Floor(a)  i = NonZero(b)  c = Cast<to=1>(i)  d = Sin(c)  e = Floor(d)
+        j = NonZero(e)  y = Cast<to=1>(j) }"""
+    program = jaxgraph.load(parse(text)).compile()
+    program.run({"x": floats(8)})
+    names = [kernel.name for kernel in program.kernels()]
+    local = statistics.mode(name.rpartition("/")[2] for name in names)
+    namesakes = [name for name in names if name.rpartition("/")[2] == local]
+    assert len(namesakes) > 1
+    explorer = explore(program)
+    for query in (f"%{local}", local.replace(".", "_").replace("-", "_")):
+        explorer.search(query)
+        assert explorer.in_sight("tree")[: len(namesakes)] == namesakes
+        for name in namesakes:
+            explorer.press("Enter")
+            assert explorer.heading == name
+        explorer.press("Escape")
+    explorer.search(local[1:-1])
+    expect(explorer.page.locator("#found")).to_contain_text("kernels")
+
+
+def test_back_returns_to_a_click_after_steps(explore):
+    explorer = explore(compiled(demo), "#node=stem/Relu")
+    explorer.story.locator(".kernel .link").first.click()
+    clicked = explorer.heading
+    explorer.press("]", "]")
+    explorer.page.go_back()
+    expect(explorer.story.locator("h2")).to_have_text(clicked)
+
+
+def test_the_story_scrolls_by_key_and_keeps_the_focus(explore):
+    explorer = explore(compiled(demo), "#module=attention")
+    explorer.press("s", "End")
+    expect(explorer.story).not_to_have_js_property("scrollTop", 0)
+    explorer.press("Tab", "Enter")
+    assert explorer.heading.startswith("attention/")
+    expect(explorer.story).to_be_focused()
+
+
+def test_short_names_tell_the_layers_apart(explore):
+    names = [f"net/layer.{i}/{part}/output/dense/Op" for i in range(2) for part in ("a", "b")]
+    explorer = explore(jaxgraph.load(chain(names)).compile(), "#module=net")
+    chips = explorer.story.locator("h3:text('4 nodes') ~ .chip")
+    expect(chips).to_have_text([name.removeprefix("net/") for name in names])
+
+
+def test_sizes_and_the_theme_are_remembered(explore):
+    explorer = explore(compiled(demo))
+    page = explorer.page
+    light = background(page.locator("body"))
+    page.locator("#after-sidebar").hover()
+    page.mouse.down()
+    page.mouse.move(500, 400)
+    page.mouse.up()
+    before = page.locator("#onnx").bounding_box()["height"]
+    page.locator("#after-onnx").press("ArrowDown")
+    explorer.press("t")
+    page.reload()
+    assert page.locator("#sidebar").bounding_box()["width"] == pytest.approx(500, abs=2)
+    assert page.locator("#onnx").bounding_box()["height"] > before
+    assert background(page.locator("body")) != light
 
 
 def test_the_tree_and_the_filter_by_fate(explore):
@@ -198,9 +276,17 @@ def test_a_profile_is_on_the_lines_and_in_the_flame_chart(explore):
     assert width(frame) == pytest.approx(whole * share.own_seconds / profile.total_seconds, abs=1)
     frame.dblclick()
     assert explorer.heading == module and width(frame) == whole
+    expect(explorer.story).to_contain_text("in kernels that hold only its nodes")
     page.get_by_role("button", name="Zoom out").click()
     page.locator(f".frame[title^='{slowest.name}\\a ']").click()
     assert explorer.heading == slowest.name
+
+
+def test_the_flame_chart_scrolls_to_the_selected_kernel(explore):
+    program = jaxgraph.load(chain(["a/b/c/d/e/f/g/h/i/j/k/l/Op"])).compile()
+    explorer = explore(program, profile=program.profile({"t0": floats(4, 8)}, runs=1))
+    explorer.press("]")
+    expect(explorer.page.locator(".frame.cursor")).to_be_in_viewport(ratio=0.9)
 
 
 def test_light_and_dark(explore):
@@ -264,6 +350,21 @@ def test_two_reports_in_a_notebook_stay_apart(page, tmp_path):
     expect(first.page.locator("#copy")).to_be_hidden()
     assert "#" not in page.url
     assert page.evaluate("document.querySelector('iframe').contentDocument") is None
+
+
+def test_inline_it_follows_jupyters_theme_and_fits_a_small_window(browser, tmp_path):
+    cell = compiled(demo).report()._repr_html_()
+    body = f'<meta charset="utf-8"><body data-jp-theme-light="false">{cell}'
+    (tmp_path / "notebook.html").write_text(body, "utf-8")
+    with browser.new_page(viewport={"width": 950, "height": 720}, color_scheme="null") as page:
+        page.goto((tmp_path / "notebook.html").as_uri())
+        frame = page.frame_locator("iframe")
+        assert background(frame.locator("body")).startswith("rgb(20, 23, 28)")
+        expect(page.locator("iframe")).to_be_in_viewport(ratio=1)
+        expect(page.get_by_text("Trust this notebook")).to_be_hidden()
+        expect(frame.locator(".vertex").first).to_be_in_viewport(ratio=1)
+        frame.locator("#hlo h2").click()
+        assert len(Explorer(frame).in_sight("hlo")) > 15
 
 
 def test_ten_thousand_nodes_draw_only_the_rows_in_sight(explore):

@@ -1,4 +1,4 @@
-"""The explorer: one HTML page that links the ONNX nodes, the IR, StableHLO and XLA's HLO.
+"""The explorer: one HTML page that links the drawn graph, ONNX, the IR, StableHLO and XLA's HLO.
 
 `listings` makes the panes' lines, `redaction` keeps weights and paths out of them, and `document`
 gathers all that the page knows. What comes from the model is escaped, or is JSON that never runs.
@@ -15,12 +15,17 @@ from typing import Any
 import jinja2
 
 from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.provenance.profile import Profile
 from jaxgraph.util import atomic
 from jaxgraph.views.explorer.document import document
 
 # In the order in which they build on each other.
-_SCRIPTS = ("elements", "program", "selection", "rows", "pane", "tree", "story", "flame", "main")
+_SCRIPTS = (
+    *("elements", "program", "selection", "rows", "pane", "search", "tree", "story", "flame"),
+    *("boxes", "layout", "scene", "viewport", "graph", "splitters", "main"),
+)
+_STYLES = ("page", "views", "graph")
 
 _templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
 _templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -41,18 +46,27 @@ class Report:
 
 
 def report(
-    compilation: Compilation, path: atomic.PathLike | None, profile: Profile | None
+    compilation: Compilation,
+    path: atomic.PathLike | None,
+    profile: Profile | None,
+    comparison: ModelComparison | None = None,
 ) -> Report:
     compilation.source.files.spare(path)
-    content = document(compilation, profile)
+    content = document(compilation, profile, comparison)
     html = render(content)
     if path is not None:
         atomic.write_text(path, html)
     return Report(html, content["summary"])
 
 
+def report_errors(comparison: ModelComparison, path: atomic.PathLike | None) -> Report:
+    for files in comparison._model_files:
+        files.spare(path)
+    return report(comparison._compile(), path, None, comparison)
+
+
 def render(document: Mapping[str, Any]) -> str:
-    style = _read("page.css") + _read("views.css")
+    style = "".join(_read(f"{name}.css") for name in _STYLES)
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     # Nothing can be fetched, and no script or style applies but these two.
     policy = (

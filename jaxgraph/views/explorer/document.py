@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.alignment.attribution import Link
@@ -20,12 +22,15 @@ from jaxgraph.rewrites.pipeline import catalogue
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.util.display import counted
 from jaxgraph.views.explorer import listings
+from jaxgraph.views.explorer.graph_data import graph_data
 from jaxgraph.views.explorer.listings import NO_LINK, Line
 
 _TITLES = {"onnx": "ONNX", "ir": "Optimized IR", "stablehlo": "StableHLO", "hlo": "XLA HLO"}
 
 
-def document(compilation: Compilation, profile: Profile | None) -> dict[str, Any]:
+def document(
+    compilation: Compilation, profile: Profile | None, comparison: ModelComparison | None = None
+) -> dict[str, Any]:
     executables, source_map = _subject(compilation, profile)
     panes, reads = _compiled_lines(executables, source_map)
     panes["onnx"] = list(listings.onnx_lines(compilation.source, source_map))
@@ -51,6 +56,8 @@ def document(compilation: Compilation, profile: Profile | None) -> dict[str, Any
         "nodes": list(_nodes(source_map, executables, numbers)),
         "kernels": [_kernel(each, reads.get(each.name, ()), numbers) for each in kernels.values()],
         "panes": [_pane(name, panes[name], numbers) for name in _TITLES],
+        "graph": graph_data(compilation, lambda node: numbers.link(Link(tuple(node.symbols), ()))),
+        "errors": comparison and _errors(comparison, numbers),
         "links": [numbers.of_link(link) for link in numbers.links],
     }
 
@@ -153,6 +160,18 @@ def _kernel(kernel: Kernel, reads: Iterable[str], numbers: _Numbers) -> dict[str
         "seconds": getattr(kernel, "seconds", 0),
         "calls": getattr(kernel, "calls", 0),
     }
+
+
+def _errors(comparison: ModelComparison, numbers: _Numbers) -> list[tuple[Any, ...]]:
+    """A node, the error that arises there, and the accumulated one. JSON has no infinity."""
+    return [
+        (
+            numbers.nodes[x.node],
+            *(e if math.isfinite(e) else None for e in (x.local_error, x.error)),
+        )
+        for x in comparison.tensors
+        if x.node in numbers.nodes
+    ]
 
 
 def _pane(name: str, lines: Sequence[Line], numbers: _Numbers) -> dict[str, Any]:

@@ -34,3 +34,36 @@ function scaled(value, units) {
 const formatSeconds = (seconds) => scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]);
 const formatBytes = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
 const formatFlops = (flops) => scaled(flops, ["flop", "kflop", "Mflop", "Gflop", "Tflop"]);
+const formatError = (error) =>
+  error ? `${error.toExponential(1)} · ${(-20 * Math.log10(error)).toFixed(1)} dB` : "none";
+
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  for (const child of children.flat()) if (child) made.append(child);
+  return made;
+}
+
+/** The list that `map` has for `key`, which is made at first use. */
+function listAt(map, key) {
+  if (!map.has(key)) map.set(key, []);
+  return map.get(key);
+}
+
+/** What the reader chose last time. A notebook's sandboxed frame has no storage. */
+const preferences = {
+  get(name) {
+    try {
+      return JSON.parse(localStorage.getItem(`jaxgraph.${name}`));
+    } catch {
+      return null;
+    }
+  },
+  set(name, value) {
+    try {
+      localStorage.setItem(`jaxgraph.${name}`, JSON.stringify(value));
+    } catch {
+      // The choice then lasts as long as the page.
+    }
+  },
+};

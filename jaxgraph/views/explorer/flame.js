@@ -5,6 +5,7 @@ const NARROWEST_FRAME = 2; // pixels
 class Flame {
   #top = root; // the module that fills the width
   #depth = 0; // the most so far, so that zooming does not move the panes
+  #path = []; // from the selection up, drawn however narrow
   #frames = new Map(); // of modules and kernels
 
   constructor(section) {
@@ -16,6 +17,21 @@ class Flame {
   }
 
   update() {
+    const { kernel, module, nodes: members } = selection;
+    const slowest = kernelsOf(members).sort((a, b) => b.seconds - a.seconds)[0];
+    const entry = kernel ?? module ?? slowest;
+    this.#path = entry?.seconds ? [entry, ...ancestors(entry.home ?? entry.parent)] : [];
+    if (this.#path.length && !this.#frames.has(entry)) {
+      this.#zoom(this.#path.includes(this.#top) ? this.#top : root);
+    }
+    this.#light();
+    const top = this.#frames.get(entry)?.offsetTop;
+    if (top === undefined) return;
+    const { scrollTop, clientHeight } = this.area;
+    this.area.scrollTop = clamp(scrollTop, top + ROW_HEIGHT - clientHeight, top);
+  }
+
+  #light() {
     for (const [entry, frame] of this.#frames) {
       frame.dataset.tie = isModule(entry) ? "" : selection.tieTo(entry.link);
       frame.classList.toggle("cursor", entry === (selection.module ?? selection.kernel));
@@ -33,12 +49,13 @@ class Flame {
     const scale = width / (this.#top.seconds || 1);
     const place = (entry, left, depth) => {
       this.#depth = Math.max(this.#depth, depth);
-      const frame = this.#frame(entry, entry.seconds * scale);
+      const frame = this.#frame(entry, Math.max(entry.seconds * scale, NARROWEST_FRAME));
       Object.assign(frame.style, { left: `${left}px`, top: `${depth * ROW_HEIGHT}px` });
       this.#frames.set(entry, frame);
       if (!isModule(entry)) return;
       for (const inner of [...entry.entries.filter(isModule), ...entry.kernels]) {
-        if (inner.seconds * scale >= NARROWEST_FRAME) place(inner, left, depth + 1);
+        const isWide = inner.seconds * scale >= NARROWEST_FRAME;
+        if (isWide || this.#path.includes(inner)) place(inner, left, depth + 1);
         left += inner.seconds * scale;
       }
     };
@@ -46,7 +63,7 @@ class Flame {
     place(this.#top, 0, 0);
     this.area.style.height = `${(this.#depth + 1) * ROW_HEIGHT}px`;
     this.area.replaceChildren(...this.#frames.values());
-    this.update();
+    this.#light();
   }
 
   #frame(entry, width) {

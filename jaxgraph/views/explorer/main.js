@@ -1,30 +1,45 @@
 // Makes the views, and hands them the keys.
 
+const theme = preferences.get("theme");
+if (theme) document.documentElement.dataset.theme = theme;
+document.querySelectorAll(".splitter").forEach(makeSplitter);
+
 panes.push(...[...listings.values()].map((listing) => new Pane(listing)));
 const tree = new Tree((isWanted) => panes[0].filter(isWanted));
-views.push(...panes, tree, story, ...(profile ? [new Flame(byId("flame"))] : []));
+const graph = new Graph(byId("graph"));
+const zoomable = [...panes, graph];
+views.push(...zoomable, tree, story, ...(profile ? [new Flame(byId("flame"))] : []));
 
-let active = panes[0]; // the pane, or the tree, that the keys move in
+let active = panes[0]; // the view that the keys move in
+active.section.classList.add("open");
 
-for (const view of [...panes, tree]) view.rows.viewport.onfocus = () => (active = view);
-for (const pane of panes) pane.section.querySelector(".zoom").onclick = () => toggleZoom(pane);
+for (const view of [...zoomable, tree, story])
+  view.surface.addEventListener("focusin", () => (active = view));
+for (const view of zoomable) view.section.querySelector(".zoom").onclick = () => toggleZoom(view);
+for (const pane of panes)
+  pane.section.querySelector("header").onclick = (event) =>
+    event.target.matches(".zoom") || focus(pane);
 
-const zoomedPane = () => panes.find((pane) => pane.section.classList.contains("alone"));
+const zoomedView = () => zoomable.find((view) => view.section.classList.contains("alone"));
 
 function focus(view) {
-  if (panes.includes(view) && zoomedPane()) zoom(view);
-  view.rows.viewport.focus();
+  if (panes.includes(view)) {
+    const wasHidden = !view.surface.clientHeight;
+    for (const pane of panes) pane.section.classList.toggle("open", pane === view);
+    if (wasHidden) view.restore();
+  }
+  if (zoomable.includes(view) && ![undefined, view].includes(zoomedView())) zoom(view);
+  view.surface.focus();
 }
 
-/** A pane that was hidden has lost its place. */
 function zoom(alone) {
-  for (const pane of panes) pane.section.classList.toggle("alone", pane === alone);
-  for (const pane of panes) pane.bringUp(pane.cursor);
+  for (const view of zoomable) view.section.classList.toggle("alone", view === alone);
+  for (const view of zoomable) view.restore();
 }
 
-function toggleZoom(pane) {
-  zoom(zoomedPane() ? undefined : pane);
-  focus(pane);
+function toggleZoom(view) {
+  zoom(zoomedView() ? undefined : view);
+  focus(view);
 }
 
 function stepKernel(step) {
@@ -38,6 +53,7 @@ function toggleTheme() {
   const { dataset } = document.documentElement;
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   dataset.theme = (dataset.theme ?? system) === "dark" ? "light" : "dark";
+  preferences.set("theme", dataset.theme);
 }
 
 async function copyLink() {
@@ -53,11 +69,13 @@ async function copyLink() {
 
 const commands = new Map([
   ...panes.map((pane, position) => [`${position + 1}`, () => focus(pane)]),
+  ["g", () => focus(graph)],
+  ["s", () => focus(story)],
   ["m", () => focus(tree)],
   ["/", () => tree.focusSearch()],
   ["]", () => stepKernel(1)],
   ["[", () => stepKernel(-1)],
-  ["z", () => toggleZoom(active === tree ? panes[0] : active)],
+  ["z", () => toggleZoom(zoomable.includes(active) ? active : panes[0])],
   ["t", toggleTheme],
   ["c", copyLink],
   ["?", () => byId("help").showModal()],
@@ -68,7 +86,7 @@ document.onkeydown = (event) => {
   const { key, target } = event;
   // Many layouts type a bracket with Alt or AltGr.
   const isShortcut = event.metaKey || ((event.ctrlKey || event.altKey) && !"[]".includes(key));
-  if (isShortcut || byId("help").open) return;
+  if (isShortcut || byId("help").open || (target.matches("select") && !commands.has(key))) return;
   if (target === tree.search) {
     if (key !== "Escape") return;
     tree.clearSearch();
@@ -76,7 +94,7 @@ document.onkeydown = (event) => {
   } else if (commands.has(key)) {
     event.preventDefault();
     commands.get(key)();
-  } else if (!(key === "Enter" && target.matches("button")) && active.press(key)) {
+  } else if (!(key === "Enter" && target.matches("button")) && active.press(key, event)) {
     event.preventDefault();
   }
 };

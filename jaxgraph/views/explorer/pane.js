@@ -45,8 +45,9 @@ class Pane {
     this.section = byId(listing.name);
     const part = (selector) => this.section.querySelector(selector);
     this.status = part("output");
+    this.surface = part(".rows");
     this.ruler = part("canvas");
-    this.rows = new Rows(part(".rows"), {
+    this.rows = new Rows(this.surface, {
       build: (line) => this.#build(line),
       decorate: (row, line) => this.#decorate(row, line),
       click: (line) => select(Selection.ofLine(line), { from: this }),
@@ -89,6 +90,11 @@ class Pane {
     this.cursor = line;
     this.rows.reveal(position, position - (first < 0 ? 0 : near.length - first) - 2);
     this.#report();
+  }
+
+  /** A pane that was hidden has lost its place. */
+  restore() {
+    this.bringUp(this.cursor);
   }
 
   step(direction) {
@@ -168,7 +174,7 @@ class Pane {
     const name = element(
       "span",
       inferred.has(own[0]) ? "guessed" : "",
-      spell(own[0], shortId(own[0])),
+      spell(own[0], own[0].shortId),
     );
     const label = element(
       "span",

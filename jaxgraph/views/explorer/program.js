@@ -27,8 +27,42 @@ for (const kernel of kernels) {
   for (const other of kernel.reads) other.readers.push(kernel);
 }
 
+/** `writer` and `readers` are vertices: the nodes that the ONNX file itself has. */
+const tensors = program.graph.tensors.map(([name, type, isWeight]) => ({
+  name,
+  type,
+  isWeight,
+  readers: [],
+}));
+const vertices = program.graph.vertices;
+for (const vertex of vertices) {
+  for (const key of ["inputs", "gathers", "outputs"])
+    vertex[key] = vertex[key].map((number) => tensors[number]);
+  vertex.reads = unique([...vertex.inputs, ...vertex.gathers]);
+  vertex.nodes = links[vertex.link].nodes;
+  for (const node of vertex.nodes) node.vertex ??= vertex;
+  for (const tensor of vertex.reads) tensor.readers.push(vertex);
+  for (const tensor of vertex.outputs) tensor.writer = vertex;
+}
+
+// From `compare`. A node with several results has the largest of their errors.
+for (const [number, error, accumulated] of program.errors ?? []) {
+  const node = nodes[number];
+  node.error = Math.max(node.error ?? 0, error ?? Infinity);
+  node.accumulated = Math.max(node.accumulated ?? 0, accumulated ?? Infinity);
+}
+
 /** The slowest first, or without a profile in XLA's order. */
 const rankedKernels = kernels.toSorted((a, b) => b.seconds - a.seconds);
+
+/** A kernel's name, the one in its own stage's HLO, and the one that a GPU launches it by. */
+function namesOf({ name }) {
+  const local = name.split("/").at(-1);
+  return [name, local, local.replace(/[.-]/g, "_")];
+}
+
+const kernelsCalled = (name) =>
+  kernels.filter((kernel) => namesOf(kernel).includes(name.replace(/^%/, "")));
 
 const listings = new Map(program.panes.map((pane) => [pane.name, readListing(pane)]));
 
@@ -45,8 +79,7 @@ function readListing({
   listing.lines = texts.map((text, row) => ({ listing, row, text, link: links[numbers[row]] }));
   for (const line of listing.lines) {
     for (const node of line.link.nodes) {
-      if (!listing.linesOf.has(node)) listing.linesOf.set(node, []);
-      listing.linesOf.get(node).push(line);
+      listAt(listing.linesOf, node).push(line);
     }
   }
   for (const [row, number] of kernelRows) {
@@ -111,7 +144,8 @@ function ancestors(module) {
 for (const kernel of kernels) {
   const homes = unique(kernel.link.nodes.map((node) => node.module)).map(ancestors);
   const common = homes[0]?.filter((each) => homes.every((home) => home.includes(each))) ?? [root];
-  common[0].kernels.push(kernel);
+  kernel.home = common[0];
+  kernel.home.kernels.push(kernel);
   for (const module of common) module.seconds += kernel.seconds;
 }
 
@@ -137,5 +171,18 @@ function timeOf(someNodes) {
 const formatTime = ({ seconds, isShared }) => (isShared ? "≤" : "") + formatSeconds(seconds);
 const formatShare = (seconds) => `${((100 * seconds) / (totalSeconds || 1)).toFixed(1)}%`;
 
-/** Enough of a long id to know it by. */
-const shortId = (node) => node.id.split("/").filter(Boolean).slice(-2).join("/") || node.id;
+/** The last parts of a long id, after the numbered modules that tell the layers apart. */
+function abbreviated(id, length) {
+  const parts = id.split("/").filter(Boolean);
+  const isKept = (part, position) => position >= parts.length - length || /\d/.test(part);
+  const shown = parts.map((part, position) => (isKept(part, position) ? part : "…"));
+  return shown.filter((part, i) => part !== "…" || (i > 0 && shown[i - 1] !== "…")).join("/") || id;
+}
+
+// Each node gets as many parts as set it apart from the others.
+for (let length = 2, alike = nodes; alike.length && length <= DEEPEST_MODULE; length++) {
+  const groups = new Map();
+  for (const node of alike)
+    listAt(groups, (node.shortId = abbreviated(node.id, length))).push(node);
+  alike = [...groups.values()].filter((group) => group.length > 1).flat();
+}

@@ -38,7 +38,9 @@ class Selection {
     const asked = new URLSearchParams(hash.slice(1));
     const [pane, number] = (asked.get("line") ?? "").split(":");
     const node = nodes.find((each) => each.id === asked.get("node"));
-    const kernel = kernels.find((each) => each.name === asked.get("kernel"));
+    const named = kernelsCalled(asked.get("kernel") ?? "");
+    const kernel =
+      named.find((each) => each.name === asked.get("kernel")) ?? (named.length === 1 && named[0]);
     const module = modules.get(asked.get("module"));
     const line = listings.get(pane)?.lines[number - 1];
     if (node) return Selection.ofNode(node);
@@ -70,12 +72,13 @@ const hasAddress = location.protocol !== "about:";
 const views = [];
 let selection = new Selection();
 
-/** `from` is the view that asked, which keeps its place. A step by key adds no history. */
+/** `from` is the view that asked, which keeps its place. A run of steps by key is one entry of the history. */
 function select(next, { from, isStep } = {}) {
   show(next, from);
   if (!hasAddress || next.hash === (location.hash || "#")) return;
   try {
-    history[isStep ? "replaceState" : "pushState"](null, "", next.hash);
+    const method = isStep && history.state?.isStep ? "replaceState" : "pushState";
+    history[method]({ isStep }, "", next.hash);
   } catch {
     // Safari limits how often the history may change, and a held key passes that.
   }

@@ -4,7 +4,10 @@
 function some(items, limit, render) {
   const shown = items.slice(0, limit).map(render);
   if (items.length <= limit) return shown;
-  const expand = () => more.replaceWith(...some(items.slice(limit), 200, render));
+  const expand = () => {
+    more.replaceWith(...some(items.slice(limit), 200, render));
+    story.surface.focus();
+  };
   const more = button("more", expand, `${items.length - limit} more`);
   return [...shown, more];
 }
@@ -17,7 +20,7 @@ const timeWithShare = (time) => `${formatTime(time)} · ${formatShare(time.secon
 
 function nodeChip(node, isInferred) {
   const pick = () => select(Selection.ofNode(node));
-  const name = element("span", "", (isInferred ? "~" : "") + shortId(node));
+  const name = element("span", "", (isInferred ? "~" : "") + node.shortId);
   const chip = button(
     `chip${isInferred ? " guessed" : ""}`,
     pick,
@@ -77,6 +80,32 @@ function kernelCard(kernel) {
   );
 }
 
+/** A tensor, with the nodes at its other end. */
+function tensorLine({ name, type, isWeight }, others) {
+  const chips = some(
+    others.filter(Boolean).flatMap((vertex) => vertex.nodes.slice(0, 1)),
+    4,
+    (node) => nodeChip(node),
+  );
+  const detail = element("span", "detail", ` ${type}${isWeight ? " constant" : ""} `);
+  return element("div", "tensor", element("code", "", breakable(name)), detail, chips);
+}
+
+function signature({ attributes, inputs, outputs }) {
+  const facts = attributes.map(([name, value]) => fact(name, value));
+  return [
+    section("Attributes", facts.length ? [element("dl", "attributes", facts)] : []),
+    section(
+      "Inputs",
+      some(inputs, 8, (tensor) => tensorLine(tensor, [tensor.writer])),
+    ),
+    section(
+      "Outputs",
+      some(outputs, 8, (tensor) => tensorLine(tensor, tensor.readers)),
+    ),
+  ];
+}
+
 function nodeHeading(node) {
   const { module, parent } = node;
   return [
@@ -92,6 +121,10 @@ function nodeHeading(node) {
           button("link", () => select(Selection.ofModule(module)), breakable(module.path)),
         ),
       parent && fact("inside", nodeChip(parent)),
+      node.error !== undefined && [
+        fact("error", `${formatError(node.error)} arises here`),
+        fact("", `${formatError(node.accumulated)} has accumulated`),
+      ],
     ),
   ];
 }
@@ -100,6 +133,7 @@ function heading({ node, module, kernel, line, nodes: members }) {
   if (node) return nodeHeading(node);
   if (kernel) return element("h2", "", kernel.name);
   if (module) return element("h2", "", breakable(module.path));
+  if (!line) return element("h2", "", "A part of the graph");
   return [
     element("h2", "", `${line.listing.title}, line ${line.row + 1}`),
     !members.length && element("p", "detail", "No ONNX node is linked to this line."),
@@ -107,7 +141,7 @@ function heading({ node, module, kernel, line, nodes: members }) {
 }
 
 function selectionStory() {
-  const { node, kernel, line, members } = selection;
+  const { node, module, kernel, line, members } = selection;
   const others = kernel ? [] : selection.nodes.filter((each) => each !== node);
   const rules = unique(selection.nodes.flatMap((each) => each.rules));
   const declines = [...new Map(selection.nodes.flatMap((each) => each.declines))];
@@ -125,7 +159,9 @@ function selectionStory() {
         "dl",
         "",
         fact("time", timeWithShare(time), time.isShared && ", shared with other nodes"),
+        module && fact("own", timeWithShare(module), ", in kernels that hold only its nodes"),
       ),
+    node?.vertex && signature(node.vertex),
     section(
       counted(others.length, "node"),
       some(others, 10, (each) => nodeChip(each, members.get(each))),
@@ -155,13 +191,16 @@ function selectionStory() {
 
 function overview() {
   const slowest = rankedKernels.filter((kernel) => kernel.seconds);
+  const worst = nodes.filter((node) => node.error).sort((a, b) => b.error - a.error);
+  const errorLine = (node) =>
+    element("div", "ranked", nodeChip(node), element("span", "detail", formatError(node.error)));
   return [
     selection.missing &&
       element("p", "warning", `This report has nothing called ${selection.missing}.`),
     element(
       "p",
       "detail",
-      "Click a line in any pane, and its counterparts light up in the others.",
+      "Click a node of the graph or a line of a pane, and its counterparts light up in the others.",
     ),
     profile &&
       element(
@@ -173,14 +212,19 @@ function overview() {
           `${formatSeconds(profile.wallSeconds)}, the mean of ${counted(profile.runs, "run")}`,
         ),
       ),
+    section("Where most error arises", some(worst, 10, errorLine)),
     section("Slowest kernels", some(slowest, 5, kernelCard)),
   ];
 }
 
 const story = {
+  surface: byId("story"),
+  press: () => false, // the browser scrolls it
   update() {
     const isEmpty = !selection.nodes.length && !selection.line && !selection.kernel;
-    byId("story").replaceChildren(element("div", "", isEmpty ? overview() : selectionStory()));
-    byId("story").scrollTop = 0;
+    const hadFocus = this.surface.contains(document.activeElement);
+    this.surface.replaceChildren(element("div", "", isEmpty ? overview() : selectionStory()));
+    this.surface.scrollTop = 0;
+    if (hadFocus) this.surface.focus();
   },
 };

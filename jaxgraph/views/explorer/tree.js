@@ -1,31 +1,25 @@
 // The module tree, with the search and the filter by fate that narrow it.
 
-/** Every word must be in the id, the op type or the module, or be the name of a kernel. */
-function matcher(query) {
-  const tests = query
-    .toLowerCase()
-    .split(/\s+/)
-    .filter(Boolean)
-    .map((word) => {
-      if (word.startsWith("op:")) return (node) => node.op.toLowerCase() === word.slice(3);
-      const name = word.replace(/^%/, "");
-      return (node) =>
-        [node.id, node.op, node.module.path].some((text) => text.toLowerCase().includes(word)) ||
-        node.kernels.some((kernel) => kernel.name.toLowerCase() === name);
-    });
-  return (node) => tests.every((test) => test(node));
+const isKernel = (entry) => "flops" in entry;
+
+function selectionOf(entry) {
+  if (isKernel(entry)) return Selection.ofKernel(entry);
+  return isModule(entry) ? Selection.ofModule(entry) : Selection.ofNode(entry);
 }
 
 class Tree {
   #fates = new Set(); // none stands for all
   #matches = new Set(nodes);
+  #found; // by the search
+  #isNewQuery;
   #open = new Set();
-  #cursor; // a module or a node
+  #cursor; // a module, a node or a kernel that was found
 
   /** `onFilter` is given a test of whether a node's fate is wanted. */
   constructor(onFilter) {
     this.search = byId("search");
-    this.rows = new Rows(byId("tree"), {
+    this.surface = byId("tree");
+    this.rows = new Rows(this.surface, {
       build: (item) => this.#build(item),
       decorate: (row, { entry }) => {
         row.dataset.tie = selection.tieTo({ nodes: [entry], inferred: new Set() });
@@ -62,7 +56,8 @@ class Tree {
 
   update(isOrigin) {
     if (isOrigin) return this.rows.reveal(this.#position());
-    this.#cursor = selection.module ?? selection.nodes[0];
+    const kernel = this.#found.kernels.find((each) => each === selection.kernel);
+    this.#cursor = kernel ?? selection.module ?? selection.nodes[0];
     const home = selection.module?.parent ?? selection.nodes[0]?.module;
     for (const module of ancestors(home)) this.#open.add(module);
     this.#list();
@@ -75,7 +70,7 @@ class Tree {
     if (entry && (key === "ArrowLeft" || key === "ArrowRight")) {
       const parent = isModule(entry) ? entry.parent : entry.module;
       if (isModule(entry) && isOpen === (key === "ArrowLeft")) this.#toggle(entry);
-      else if (key === "ArrowLeft" && parent !== root) this.#pick(parent, true);
+      else if (key === "ArrowLeft" && parent && parent !== root) this.#pick(parent, true);
       return true;
     }
     const item = this.rows.itemAfterKey(key, this.rows.items[this.#position()]);
@@ -107,8 +102,7 @@ class Tree {
 
   #pick(entry, isStep) {
     this.#cursor = entry;
-    const next = isModule(entry) ? Selection.ofModule(entry) : Selection.ofNode(entry);
-    select(next, { from: this, isStep });
+    select(selectionOf(entry), { from: this, isStep });
   }
 
   #toggle(module) {
@@ -118,9 +112,13 @@ class Tree {
 
   #narrow() {
     const query = this.search.value.trim();
-    this.#matches = new Set(nodes.filter(this.#isWanted).filter(matcher(query)));
-    byId("found").textContent =
-      query || this.#fates.size ? counted(this.#matches.size, "node") : "";
+    this.#found = search(query);
+    this.#isNewQuery = true;
+    this.#matches = new Set(this.#found.nodes.filter(this.#isWanted));
+    const { length } = this.#found.kernels;
+    const counts =
+      counted(this.#matches.size, "node") + (length ? `, ${counted(length, "kernel")}` : "");
+    byId("found").textContent = query || this.#fates.size ? counts : "";
     this.#open = new Set(query || this.#matches.size <= 40 ? modules.values() : []);
     // A lone module says nothing until it is open.
     for (let module = root; module;) {
@@ -133,16 +131,11 @@ class Tree {
   }
 
   #stepThroughMatches(step) {
-    const name = this.search.value.trim().replace(/^%/, "");
-    const kernel = kernels.find((each) => each.name === name);
-    if (kernel && !nodes.some((node) => node.id === name))
-      return select(Selection.ofKernel(kernel));
-    const matches = [...this.#matches];
-    const position = matches.indexOf(selection.node);
-    const first =
-      step > 0 ? (matches.find((node) => node.id === name) ?? matches[0]) : matches.at(-1);
-    const node = position < 0 ? first : matches.at((position + step) % matches.length);
-    if (node) select(Selection.ofNode(node), { isStep: position >= 0 });
+    const matches = unique([...this.#found.exact, ...this.#matches, ...this.#found.kernels]);
+    const position = this.#isNewQuery ? -1 : matches.indexOf(selection.kernel ?? selection.node);
+    const entry = matches.at(position < 0 ? Math.min(step, 0) : (position + step) % matches.length);
+    this.#isNewQuery = false;
+    if (entry) select(selectionOf(entry), { isStep: position >= 0 });
   }
 
   #list() {
@@ -155,11 +148,16 @@ class Tree {
       }
     };
     visit(root, 0);
-    this.rows.setItems(items);
+    const found = this.#found.kernels.map((entry) => ({ entry, depth: 0 }));
+    this.rows.setItems(
+      this.#found.exact.some(isKernel) ? [...found, ...items] : [...items, ...found],
+    );
   }
 
   #build({ entry, depth, count }) {
-    const row = isModule(entry) ? this.#moduleRow(entry, count) : this.#nodeRow(entry);
+    let row;
+    if (isKernel(entry)) row = this.#kernelRow(entry);
+    else row = isModule(entry) ? this.#moduleRow(entry, count) : this.#nodeRow(entry);
     row.style.paddingLeft = `${6 + 12 * depth}px`;
     return Object.assign(row, { role: "treeitem", ariaLevel: depth + 1 });
   }
@@ -175,6 +173,11 @@ class Tree {
       detail,
     );
     return Object.assign(row, { title: module.path, ariaExpanded: this.#open.has(module) });
+  }
+
+  #kernelRow({ name, kind, link }) {
+    const detail = element("span", "detail", link.nodes[0]?.shortId ?? kind);
+    return titled(element("div", "row found-kernel", element("code", "name", name), detail), name);
   }
 
   #nodeRow(node) {
