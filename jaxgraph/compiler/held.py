@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxgraph.compiler.open_compilation import OpenCompilation
 from jaxgraph.compiler.padding import Padding, cropped, padded
 from jaxgraph.compiler.run import Run
 from jaxgraph.compiler.stages import Stage
-from jaxgraph.converters.importing.frontier import Data, HostNode
+from jaxgraph.converters.importing.frontier import Data, DataType, HostNode
 from jaxgraph.ops.axes import Shape
 from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.weights import put
@@ -76,6 +77,11 @@ class StepCompilation(OpenCompilation):
     """It takes `Accepted` inputs, with a `Held` for each of the state's."""
 
     _run_loop = _Step
+
+    def serve_types(self, types: Mapping[str, DataType]) -> Served:
+        served = super().serve_types(types)
+        self.types = dict(types)  # it shows the step that ran last
+        return served
 
     def _compile(self) -> None:
         # The state's outputs come first, so that no other takes the memory that is meant for them.

@@ -54,17 +54,8 @@ def together(work):
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize(
-    ("proto", "options", "tolerance", "executables"),
-    [
-        (PLAIN, {}, 1e-5, 3),
-        (PLAIN, {"precision": "bfloat16", "keep_float32": "product"}, 1e-5, 3),
-        (STAGED, {}, 1e-5, 3 + 3 * 2),  # the second stage also depends on how many rows are kept
-    ],
-)
-def test_threads_get_their_own_results_and_compile_each_signature_once(
-    proto, options, tolerance, executables
-):
+def compilations_of_threads(proto, **options):
+    """Each thread goes through six cases in an order of its own, and must get its own results."""
     model, cases = jaxgraph.load(proto), [(rows, kept) for rows in (3, 4, 5) for kept in (1, 2)]
 
     def work(thread):
@@ -73,9 +64,26 @@ def test_threads_get_their_own_results_and_compile_each_signature_once(
 
     with compilations() as seen:
         results = together(work)
-    assert len(seen) == executables
     for inputs, outputs in (pair for pairs in results for pair in pairs):
-        assert_same(outputs, oracle(proto, inputs), tolerance)
+        assert_same(outputs, oracle(proto, inputs))
+    return len(seen)
+
+
+@pytest.mark.parametrize(
+    ("proto", "options", "executables"),
+    [
+        (PLAIN, {}, 3),
+        (PLAIN, {"precision": "bfloat16", "keep_float32": "product"}, 3),
+        (STAGED, {}, 3 + 3 * 2),  # the second stage also depends on how many rows are kept
+    ],
+)
+def test_threads_get_their_own_results_and_compile_each_signature_once(proto, options, executables):
+    assert compilations_of_threads(proto, buckets=False, **options) == executables
+
+
+def test_threads_get_their_own_results_from_buckets():
+    """The count depends on whose sizes come first, since those are compiled exactly."""
+    assert compilations_of_threads(STAGED) < THREADS * 2
 
 
 def test_threads_read_the_source_map_while_others_change_the_stages():
