@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -47,7 +48,8 @@ def write_at(x: Array, update: Array, start: Array, *, axis: int) -> Array:
 
 
 def _written(x: Array, update: Array, start: Array, axis: int) -> Array:
-    if start.size == update.shape[axis] == 1:
+    # JAX 0.10 drops the barrier before it fuses, but it never repeats a scatter.
+    if start.size == update.shape[axis] == 1 and jax.__version_info__ >= (0, 12):
         return dynamic_update(x, update, start.reshape(()), axis=axis)
     # With an index for each outer axis, XLA need not transpose `x` to scatter into it.
     *outer, rows = jnp.indices(update.shape[: axis + 1], start.dtype, sparse=True)

@@ -97,7 +97,7 @@ def test_without_a_terminal_there_is_not_even_a_thread(terminal, tmp_path, monke
 def test_in_a_notebook_it_erases_only_itself(tmp_path):
     code = """
 import threading
-from jaxgraph import progress
+from jaxgraph.util import progress
 
 progress._QUIET_SECONDS, shown = 0, threading.Event()
 publisher = get_ipython().display_pub
