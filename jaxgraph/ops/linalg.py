@@ -19,6 +19,8 @@ from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 
+_VECTOR = 16  # floats. XLA's dot takes up to twice as long if its last vector of columns is partial.
+
 
 def _matmul_axes(a: Shape, b: Shape, **_: Any) -> Axes:
     (left, right), (batch,), *_rest = aligned(a[:-2], b[:-2])
@@ -42,7 +44,9 @@ def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
     else:
         # XLA's dot packs its right operand on every call, so the small one goes there. The barrier
         # keeps XLA from turning the product back.
-        y = lax.optimization_barrier(jnp.einsum("nk,mk->nm", weight, rows)).T
+        spare = -len(rows) % _VECTOR if len(rows) > _VECTOR // 4 else 0
+        whole = jnp.pad(rows, ((0, spare), (0, 0))) if spare else rows
+        y = lax.optimization_barrier(jnp.einsum("nk,mk->nm", weight, whole)).T[: len(rows)]
     return y.reshape(*x.shape[:-1], len(weight))
 
 
