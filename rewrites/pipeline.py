@@ -208,6 +208,7 @@ PASSES = (
                 [_CPU, _RUN, _NO_MESH],
                 small_weights.weight_in_slabs,
                 small_weights.float16_dot_in_float32,
+                cpu.sum_bytes_as_floats,
             ),
         ),
     ),

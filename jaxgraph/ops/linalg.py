@@ -17,9 +17,9 @@ from jaxgraph.ir.types import is_float
 from jaxgraph.ops.axes import Axes, Shape, aligned, zero
 from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.indexing import saturated
-from jaxgraph.ops.registry import Array, op
+from jaxgraph.ops.registry import WIDE_VECTORS, Array, op
 
-_VECTOR = 16  # floats. XLA's dot takes up to twice as long if its last vector of columns is partial.
+_VECTOR = 16  # floats. With a partial last vector of columns, XLA's dot takes up to twice as long.
 
 
 def _matmul_axes(a: Shape, b: Shape, **_: Any) -> Axes:
@@ -50,7 +50,8 @@ def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
     return y.reshape(*x.shape[:-1], len(weight))
 
 
-@op(axes=_matmul_axes)
+# The wide vectors are for the quantization around it.
+@op(axes=_matmul_axes, cpu_options=WIDE_VECTORS)
 def integer_matmul(a: Array, b: Array) -> Array:
     if not a.dtype == b.dtype == np.int8:
         raise TypeError("the operands must be 8-bit integers")

@@ -48,15 +48,16 @@ def _attributes(function: Callable[..., Any]) -> list[str]:
 @op(product=True, cpu_options=WIDE_VECTORS)
 @_traced_once
 def slab_matmul(x: Array, weight: Array, *, float32_result: bool = False) -> Array:
-    """`x @ weight`. For int8 the result is int32, and exact: a slab's sum fits float32."""
+    """`x @ weight`, which for int8 is int32.
+
+    A slab's rows lie far apart, so that the kernel reads long runs, which the CPU prefetches.
+    """
     depth, columns = weight.shape
-    height = math.gcd(depth, SLAB)
-    slabs, factors = weight.reshape(-1, height, columns), _factors(x, depth // height, height)
-    sums = _sum(slabs[:, i].astype(np.float32) * factor for i, factor in enumerate(factors))
-    if weight.dtype == np.int8:
-        is_exact = depth * 128**2 <= 2**24  # and XLA's sum of floats is the faster
-        return _total(sums if is_exact else sums.astype(np.int32), x).astype(np.int32)
-    return _total(sums, x).astype(np.float32 if float32_result else x.dtype)
+    height, wide = math.gcd(depth, SLAB), np.int32 if weight.dtype == np.int8 else np.float32
+    runs = weight.reshape(height, -1, columns)
+    factors = lax.optimization_barrier(x.astype(wide).reshape(-1, height, depth // height, 1))
+    total = _total(_sum(runs[i].astype(wide) * factors[:, i] for i in range(height)), x)
+    return total if float32_result or wide is np.int32 else total.astype(x.dtype)
 
 
 @op(product=True, cpu_options=WIDE_VECTORS)

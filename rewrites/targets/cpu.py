@@ -144,6 +144,19 @@ def _read_as_they_are(graph: Graph) -> Iterator[Constant]:
                 yield kept
 
 
+_EXACT_BYTES = 2**24 // 255  # so many add up without rounding in float32
+
+
+@rule(Op("reduce_sum", Op("cast", "x")))
+def sum_bytes_as_floats(b: Builder, root: Node, x: Value) -> Outcome:
+    """Add up 8-bit integers in float32, for which XLA has a faster sum than for integers."""
+    if x.dtype not in (np.int8, np.uint8) or root.output.dtype != np.int32:
+        return None
+    if math.prod(x.shape[axis] for axis in root.attrs["axes"]) > _EXACT_BYTES:
+        return Declined("float32 could round the sum")
+    return b.cast(b.reduce_sum(b.cast(x, to=np.float32), **root.attrs), to=np.int32)
+
+
 _FEWEST_ELEMENTS = 1 << 14  # fewer stay in the cache
 _WIDEST_WINDOW = 16
 

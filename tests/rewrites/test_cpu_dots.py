@@ -1,6 +1,7 @@
 """Large weights that are stored by outputs on the CPU."""
 
 import copy
+import re
 import weakref
 
 import jax
@@ -25,6 +26,12 @@ def product(x_shape, weight):
 @pytest.mark.parametrize("rows", [(), (1,), (5,), (64,), (65,), (2, 3), (2, 40), (0,), (2, 0)])
 def test_any_number_of_rows(rows):
     assert ops(agree(*product((*rows, 512), W), target="cpu")) == ["streamed_matmul"]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (5, 16), (16, 16), (49, 64)])
+def test_more_than_a_few_rows_fill_whole_vectors(rows, columns):
+    program = agree(*product((rows, 512), W), target="cpu")
+    assert re.search(rf"f32\[256,{columns}\]\S* dot\(", program.hlo())
 
 
 @pytest.mark.parametrize("weight", [W[:, :255], W.astype(np.float64), np.stack([W, -W])])

@@ -107,6 +107,18 @@ def test_int8_slabs_are_exact(depth):
     assert "slab_matmul" in ops(agree(*one_node("MatMulInteger", x, Fixed(weight))))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(("depth", "total"), [(4096, np.float32), (140_001, np.int32)])
+def test_a_sum_of_bytes_is_exact(dtype, depth, total):
+    x = codes(8, depth).view(dtype)
+    x[0], x[1] = np.iinfo(dtype).max, np.iinfo(dtype).min
+    text = f"""g ({np.dtype(dtype)}[8,{depth}] x) => (y) {{
+        wide = Cast<to=6>(x)  y = ReduceSum(wide, axes) }}"""
+    program = jaxgraph.load(parse(text, axes=np.array([1]))).compile({"x": x})
+    np.testing.assert_array_equal(program.run({"x": x})["y"], x.sum(1, int, keepdims=True))
+    assert [n.output.dtype for n in program.graph if n.op == "reduce_sum"] == [total]
+
+
 @pytest.mark.parametrize(("rows", "op"), [(1, "slab_matmul"), (9, "widen_weight")])
 def test_float16(rows, op):
     x, weight = floats(rows, DEPTH, dtype=np.float16), floats(DEPTH, COLUMNS, dtype=np.float16)
