@@ -36,6 +36,7 @@ def attention(
     softcap: float = 0.0,
     zero_masked_rows: bool = False,
     float32_result: bool = False,
+    stores_scores: bool = False,
 ) -> Array:
     """softmax(cap(q kᵀ * scale) + bias) v, with the scores in at least float32.
 
@@ -51,6 +52,8 @@ def attention(
     rows = (batch, groups, heads // groups * queries)
     wide = jnp.promote_types(q.dtype, jnp.float32)
     scores = jnp.einsum("bgqd,bgkd->bgqk", q.reshape(*rows, size), k, preferred_element_type=wide)
+    if stores_scores:
+        scores = lax.optimization_barrier(scores)
     scores = scores.reshape(batch, heads, queries, keys) * scale
     if softcap:
         scores = jnp.tanh(div(jnp, scores, softcap)) * softcap

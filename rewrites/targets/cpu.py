@@ -144,6 +144,21 @@ def _read_as_they_are(graph: Graph) -> Iterator[Constant]:
                 yield kept
 
 
+_FEW_QUERIES = 8  # for each group of heads
+_MANY_KEYS = 512
+
+
+@rule(Op("attention"))
+def store_few_scores(b: Builder, root: Node) -> Outcome:
+    """Keep a decoding step's scores out of XLA's fused attention, which is slow for few queries."""
+    (_, heads, queries, _), (_, groups, keys, _) = (x.shape for x in root.inputs[:2])
+    if root.attrs.get("stores_scores") or keys < _MANY_KEYS:
+        return None
+    if not groups < heads * queries <= groups * _FEW_QUERIES:  # XLA fuses no product with one row
+        return None
+    return b.attention(*root.inputs, like=root, **{**root.attrs, "stores_scores": True})
+
+
 _EXACT_BYTES = 2**24 // 255  # so many add up without rounding in float32
 
 

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import jaxgraph
-from tests.support import agree, assert_same, floats, ints, ops, oracle, parse
+from tests.support import agree, assert_same, floats, ints, one_node, ops, oracle, parse
 
 W = floats(512, 256) / 16
 PRODUCT = parse("g (float[N,512] x) => (y) { [product] y = MatMul(x, w) }", w=W)
@@ -91,3 +91,20 @@ def test_the_kernel_with_the_dot_names_the_node():
 def test_trainable_weights_are_not_turned_in_every_call():
     fn, params = jaxgraph.load(PRODUCT).to_jax(target="cpu")
     assert "transpose" not in jax.jit(fn).lower(params, {"x": floats(4, 512)}).as_text()
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "is_stored"),
+    [
+        (6, 1, 512, True),
+        (2, 8, 600, True),
+        (6, 1, 511, False),
+        (2, 1, 512, False),
+        (6, 3, 512, False),
+    ],
+)
+def test_few_queries_over_many_keys(heads, queries, keys, is_stored):
+    k, v = (floats(1, 2, keys, 16, seed=seed) for seed in (1, 2))
+    program = agree(*one_node("Attention", floats(1, heads, queries, 16), k, v, opset=23))
+    (node,) = (node for node in program.graph if node.op == "attention")
+    assert bool(node.attrs.get("stores_scores")) == is_stored
