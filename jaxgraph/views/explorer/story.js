@@ -219,7 +219,15 @@ function overview() {
 
 const story = {
   surface: byId("story"),
-  press: () => false, // the browser scrolls it
+  /** The browser's own scrolling is an animation, which a busy page may drop. */
+  press(key) {
+    const { clientHeight, scrollHeight } = this.surface;
+    const [line, page] = [40, 0.9 * clientHeight];
+    const down = { ArrowDown: line, j: line, PageDown: page, End: scrollHeight }[key];
+    const up = { ArrowUp: line, k: line, PageUp: page, Home: scrollHeight }[key];
+    this.surface.scrollTop += (down ?? 0) - (up ?? 0);
+    return Boolean(down ?? up);
+  },
   update() {
     const isEmpty = !selection.nodes.length && !selection.line && !selection.kernel;
     const hadFocus = this.surface.contains(document.activeElement);
