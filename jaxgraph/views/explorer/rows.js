@@ -79,12 +79,16 @@ class Rows {
 
   /** The item that a key leads to from `item`, if it is a key that moves. */
   itemAfterKey(key, item) {
-    const page = this.pageSize - 1;
-    const steps = { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1, PageDown: page, PageUp: -page };
-    const step = { ...steps, End: Infinity, Home: -Infinity }[key];
+    const step = rowsOfKey(key, this.pageSize - 1);
     if (step === undefined) return undefined;
     const position = this.items.indexOf(item);
     const from = position < 0 ? Math.ceil(this.viewport.scrollTop / ROW_HEIGHT) - 1 : position;
     return this.items[clamp(from + step, 0, this.items.length - 1)];
   }
+}
+
+/** How far down a key moves, if it is one that does. */
+function rowsOfKey(key, page) {
+  const steps = { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1, PageDown: page, PageUp: -page };
+  return { ...steps, End: Infinity, Home: -Infinity }[key];
 }

@@ -221,12 +221,10 @@ const story = {
   surface: byId("story"),
   /** The browser's own scrolling is an animation, which a busy page may drop. */
   press(key) {
-    const { clientHeight, scrollHeight } = this.surface;
-    const [line, page] = [40, 0.9 * clientHeight];
-    const down = { ArrowDown: line, j: line, PageDown: page, End: scrollHeight }[key];
-    const up = { ArrowUp: line, k: line, PageUp: page, Home: scrollHeight }[key];
-    this.surface.scrollTop += (down ?? 0) - (up ?? 0);
-    return Boolean(down ?? up);
+    const { clientHeight, scrollHeight, scrollTop } = this.surface;
+    const rows = rowsOfKey(key, clientHeight / ROW_HEIGHT - 1);
+    if (rows) this.surface.scrollTop = clamp(scrollTop + rows * ROW_HEIGHT, 0, scrollHeight);
+    return Boolean(rows);
   },
   update() {
     const isEmpty = !selection.nodes.length && !selection.line && !selection.kernel;
