@@ -24,6 +24,8 @@ def moved_weights(hlo):
 
     def visit(body, positions):
         weights = set()
+        # One row times a matrix is a sum of products, which widens each byte in a register.
+        is_row_product = positions is not None and re.search(r"ROOT .* s32\S* reduce\(", body)
         for line in body.splitlines():
             name, type, opcode, arguments, tail = _INSTRUCTION.match(line).groups()
             read = [i for i, x in enumerate(re.findall(r"%([\w.-]+)", arguments)) if x in weights]
@@ -33,7 +35,7 @@ def moved_weights(hlo):
                     weights.add(name)
             elif opcode == "parameter":
                 weights.update([name] if int(arguments) in positions else [])
-            elif read and opcode in _VIEWS:
+            elif read and (opcode in _VIEWS or (is_row_product and opcode == "convert")):
                 weights.add(name)
             elif read and opcode in _MOVES:
                 found[opcode] += 1
