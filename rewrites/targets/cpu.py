@@ -1,7 +1,6 @@
 """Convolutions, dots and passes over memory, in the forms that XLA's CPU backend runs fastest.
 
-No choice here depends on the batch size or the number of rows, so all signatures share one copy of
-each weight.
+No weight's form depends on the batch size or the number of rows, so all signatures share one copy.
 """
 
 from __future__ import annotations
