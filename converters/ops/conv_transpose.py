@@ -1,16 +1,20 @@
 """A transposed convolution as an ordinary one.
 
 With stride s, output position q * s + r sees only the taps r, r + s, r + 2s, ... of the kernel. So
-each *phase* r is a convolution of stride 1 with those taps. All phases run as one convolution with
-s times the filters, and their results are interleaved. The textbook lowering, which spreads the
-input with zeros, does s times the arithmetic along each axis.
+each *phase* r is a convolution of stride 1 with those taps, and the results are interleaved. The
+textbook lowering, which spreads the input with zeros, does s times the arithmetic along each axis.
+
+Phases that read the same inputs share a convolution, so there is only one if s divides the window.
+Filling the kernel up with zeros would always give one, but would carry a NaN out of its window.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,6 +68,32 @@ def conv_transpose(
     return c.transpose(y, perm=(0, x.rank - 1, *range(1, x.rank - 1)))
 
 
+class _Phases(NamedTuple):
+    """Neighbouring phases of one axis, whose position q reads the inputs at q - `shifts`."""
+
+    width: int
+    shifts: range = range(0)  # none if no tap reaches these phases
+    taps: Sequence[range] = ()  # for each phase, the tap of each shift
+
+
+def _phases(c: Context, extent: int, stride: int, dilation: int) -> list[_Phases]:
+    """All phases of one axis, in order."""
+    common = math.gcd(stride, dilation)
+    period, gap = stride // common, dilation // common
+    c.require_nodes(min(extent, period))
+    c.require_room("a table of its taps", [extent], np.int64)
+    first_taps = {tap * dilation % stride: tap for tap in range(min(extent, period))}
+    runs: list[_Phases] = []
+    for phase, following in itertools.pairwise([*sorted(first_taps), stride]):
+        taps = range(first_taps[phase], extent, period)
+        shifts = range(taps[0] * dilation // stride, taps[-1] * dilation // stride + 1, gap)
+        alike = runs.pop().taps if runs and runs[-1].shifts == shifts else ()
+        runs.append(_Phases(len(alike) + 1, shifts, [*alike, taps]))
+        if following > phase + 1:
+            runs.append(_Phases(following - phase - 1))
+    return runs
+
+
 def _by_phases(
     c: Context,
     x: Value,
@@ -74,67 +104,55 @@ def _by_phases(
     kept: Sequence[tuple[int, int]],
 ) -> Value:
     """The output positions from each `kept` start to its stop, with the channels last."""
-    gaps, pads, crops = [], [], []
-    for axis, (stride, dilation, (start, stop)) in enumerate(
-        zip(strides, dilations, kept, strict=True), 2
-    ):
-        if stride > 1:
-            kernel, dilation = _with_zero_taps(c, kernel, axis, stride, dilation), 1
-        reach = (kernel.shape[axis] // stride - 1) * dilation
-        first, last = min(start // stride, reach), (stop - 1) // stride
-        gaps.append(dilation)
-        pads.append((reach - first, max(last + 1 - x.shape[axis], 0)))
+    batch, _, *spatial = x.shape
+    axes = [_phases(c, *each) for each in zip(kernel.shape[2:], strides, dilations, strict=True)]
+    c.require_nodes(math.prod(map(len, axes)))
+    spans, crops = [], []  # a span holds the positions q, and is so wide that no pad is negative
+    for runs, size, stride, (start, stop) in zip(axes, spatial, strides, kept, strict=True):
+        shifts = [run.shifts for run in runs if run.shifts]
+        first = min(start // stride, *(each[-1] for each in shifts))
+        spans.append((first, max((stop - 1) // stride + 1, size + max(each[0] for each in shifts))))
         crops.append((start - first * stride, stop - first * stride, 1))
-    phases = c.conv(
-        x,
-        _phase_kernel(c, kernel, strides, groups),
-        strides=(1,) * len(strides),
-        pads=pads,
-        dilations=gaps,
-        groups=groups,
-        channels_last=False,
-    )
-    y = _interleaved(c, phases, strides, groups)
-    return c.slice(y, ranges=[(0, y.shape[0], 1), *crops, (0, y.shape[-1], 1)])
+    positions = [end - first for first, end in spans]
+
+    def joined(*chosen: _Phases) -> Value:
+        """(batch, position..., group, phase..., out), with all phases of the remaining axes."""
+        if len(chosen) < len(axes):
+            parts = [joined(*chosen, run) for run in axes[len(chosen)]]
+            return c.concat(*parts, axis=x.rank + len(chosen)) if parts[1:] else parts[0]
+        shape = batch, *positions, groups, *(run.width for run in chosen), kernel.shape[1]
+        if not all(run.shifts for run in chosen):
+            return c.full(shape, 0, x.dtype)
+        y = c.conv(
+            x,
+            _phase_kernel(c, kernel, chosen, groups),
+            strides=(1,) * len(axes),
+            pads=[
+                (run.shifts[-1] - first, end - size - run.shifts[0])
+                for run, size, (first, end) in zip(chosen, spatial, spans, strict=True)
+            ],
+            dilations=[run.shifts.step for run in chosen],
+            groups=groups,
+            channels_last=False,
+        )
+        # This transpose cancels that of a channels-last convolution.
+        return c.reshape(c.transpose(y, perm=(0, *range(2, y.rank), 1)), shape=shape)
+
+    y = joined()
+    pairs = [axis for i in range(1, x.rank - 1) for axis in (i, x.rank - 1 + i)]
+    y = c.transpose(y, perm=(0, *pairs, x.rank - 1, y.rank - 1))
+    channels = groups * kernel.shape[1]
+    y = c.reshape(y, shape=(batch, *map(operator.mul, positions, strides), channels))
+    return c.slice(y, ranges=[(0, batch, 1), *crops, (0, channels, 1)])
 
 
-def _with_zero_taps(c: Context, kernel: Value, axis: int, stride: int, dilation: int) -> Value:
-    """The kernel with its dilation written out, and as many taps for each phase."""
-    taps = kernel.shape[axis]
-    length = math.ceil(((taps - 1) * dilation + 1) / stride) * stride
-    if length == taps:
-        return kernel
-    spread = *kernel.shape[:axis], length, *kernel.shape[axis + 1 :]
-    c.require_room("its dilated kernel", spread, kernel.dtype)
-    c.require_room("a table of its taps", [length], np.int64)
-    c.require_nodes(math.ceil(length / taps))
-    tap, offset = np.divmod(np.arange(length), dilation)
-    is_real = ((offset == 0) & (tap < taps)).reshape(-1, *(1,) * (kernel.rank - axis - 1))
-    # Repeated and masked, not padded: only an op that is no larger than its operands is folded.
-    repeated = c.concat(*[kernel] * math.ceil(length / taps), axis=axis)
-    return c.where(is_real, c.gather(repeated, tap, axis=axis), 0)
-
-
-def _phase_kernel(c: Context, kernel: Value, strides: Sequence[int], groups: int) -> Value:
-    """(group * in, out, tap * phase...) -> (group * phase... * out, in, reversed tap...)."""
-    inputs, outputs, *window = kernel.shape
-    taps = [extent // stride for extent, stride in zip(window, strides, strict=True)]
-    pairs = [dim for pair in zip(taps, strides, strict=True) for dim in pair]
-    kernel = c.reshape(kernel, shape=(groups, inputs // groups, outputs, *pairs))
-    tap_axes, phase_axes = range(3, kernel.rank, 2), range(4, kernel.rank, 2)
-    kernel = c.transpose(c.flip(kernel, axes=tap_axes), perm=(0, *phase_axes, 2, 1, *tap_axes))
-    return c.reshape(kernel, shape=(groups * math.prod(strides) * outputs, inputs // groups, *taps))
-
-
-def _interleaved(c: Context, y: Value, strides: Sequence[int], groups: int) -> Value:
-    """(batch, group * phase... * out, position...) -> (batch, position * phase..., group * out).
-
-    It starts with the transpose that cancels that of a channels-last convolution.
-    """
-    batch, filters, *positions = y.shape
-    count, channels = len(strides), filters // math.prod(strides)
-    y = c.transpose(y, perm=(0, *range(2, y.rank), 1))
-    y = c.reshape(y, shape=(batch, *positions, groups, *strides, channels // groups))
-    pairs = [axis for i in range(1, count + 1) for axis in (i, count + 1 + i)]
-    y = c.transpose(y, perm=(0, *pairs, count + 1, y.rank - 1))
-    return c.reshape(y, shape=(batch, *map(operator.mul, positions, strides), channels))
+def _phase_kernel(c: Context, kernel: Value, runs: Sequence[_Phases], groups: int) -> Value:
+    """(group * in, out, tap...) -> (group * phase... * out, in, reversed shift...)."""
+    inputs, outputs = kernel.shape[0] // groups, kernel.shape[1]
+    for axis, run in reversed(list(enumerate(runs, 2))):
+        kernel = c.gather(kernel, np.array(run.taps).T[::-1], axis=axis)
+    kernel = c.reshape(kernel, shape=(groups, inputs, *kernel.shape[1:]))
+    shift_axes, phase_axes = range(3, kernel.rank, 2), range(4, kernel.rank, 2)
+    kernel = c.transpose(kernel, perm=(0, *phase_axes, 2, 1, *shift_axes))
+    filters = groups * math.prod(run.width for run in runs) * outputs
+    return c.reshape(kernel, shape=(filters, inputs, *(len(run.shifts) for run in runs)))

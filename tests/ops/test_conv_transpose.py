@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from tests.support import Fixed, agree, check_op, floats, one_node, ops
+from tests.support import (
+    Fixed,
+    agree,
+    assert_same,
+    check_op,
+    every_way,
+    floats,
+    one_node,
+    ops,
+    oracle,
+)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +39,26 @@ def test_agrees(spatial, window, attributes):
     check_op("ConvTranspose", x, Fixed(kernel), bias, **attributes)
 
 
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("window", "attributes"),
+    [
+        ((3, 3), {"strides": [2, 2]}),
+        ((1, 2), {"strides": [2, 4], "output_padding": [1, 0]}),
+        ((5, 3), {"strides": [3, 2], "dilations": [2, 3], "group": 2}),
+        ((3, 4), {"strides": [2, 6], "dilations": [2, 4], "pads": [1, 3, 0, 2]}),
+    ],
+)
+def test_a_value_that_is_not_finite_stays_in_its_window(window, attributes, poison):
+    x = floats(1, 2, 5, 5)
+    x[0, 0, 2, 2] = poison
+    model, feed = one_node("ConvTranspose", x, Fixed(floats(2, 3, *window)), **attributes)
+    expected = oracle(model, feed)["out0"]
+    assert 0 < np.count_nonzero(~np.isfinite(expected)) < expected.size / 4
+    for outputs in every_way(model, feed, precision="highest"):
+        assert_same(outputs["out0"], expected)
+
+
 def test_opset_7_without_rewrites():
     steps = {"strides": [2, 3], "dilations": [3, 1], "pads": [1, 0, 0, 2], "group": 2}
     model, feed = one_node(
@@ -37,12 +67,14 @@ def test_opset_7_without_rewrites():
     agree(model, feed, optimize=False)
 
 
-def test_a_large_weight_is_laid_out_before_the_run():
-    kernel = Fixed(floats(32, 32, 3, 3))
+@pytest.mark.parametrize(("extent", "convolutions"), [(3, 4), (4, 1)])
+def test_a_large_weight_is_laid_out_before_the_run(extent, convolutions):
+    kernel = Fixed(floats(32, 32, extent, extent))
     program = check_op("ConvTranspose", floats(1, 32, 4, 4), kernel, strides=[2, 2])
-    assert set(ops(program)) <= {"conv", "reshape", "transpose", "slice"}
-    [conv] = [node for node in program.graph if node.op == "conv"]
-    assert conv.inputs[1].constant is not None
+    assert set(ops(program)) <= {"conv", "reshape", "transpose", "concat", "slice"}
+    kernels = [node.inputs[1].constant for node in program.graph if node.op == "conv"]
+    assert len(kernels) == convolutions
+    assert None not in kernels
 
 
 def test_float16():
