@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import jax
 import onnx
 
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared, ModelMetadata
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.inspectable import Inspectable
 from jaxgraph.model import Model
+from jaxgraph.provenance.profile import Profile
 from jaxgraph.runtime import targets
+from jaxgraph.serving.runner import Runner
+from jaxgraph.tuning.search import tuned
 from jaxgraph.util.atomic import PathLike
 from jaxgraph.util.cache import Cache
 
@@ -47,11 +52,12 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-class InferenceSession:
+class InferenceSession(Inspectable):
     """Takes the place of `onnxruntime.InferenceSession`. Threads may share it.
 
     The first of the `providers` that can run here is the target, and by default JAX's own is.
-    Further keywords are `cache_dir` of `load`, and the options of `Model.compile`.
+    Further keywords are `cache_dir` of `load`, and the options of `Model.compile`. `dims` has the
+    sizes that `warm_up` compiles for. Others compile when they come. It shows its last call.
     """
 
     def __init__(
@@ -62,13 +68,14 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         cache_dir: PathLike | None = None,
+        dims: Mapping[str, int | range] | None = None,
         **compile_options: Any,
     ) -> None:
         self._compiler = Compiler(path_or_bytes, cache_dir=cache_dir)
         self._compiler.require_support()
         self._session_options = sess_options
         self._options = _compile_options(sess_options) | compile_options
-        self._models: Cache[Model] = Cache(_SUBSETS_KEPT)
+        self._dims, self._subsets = dims, Cache[Compiler](_SUBSETS_KEPT)
         # Private in ONNX Runtime too, but optimum reads it.
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
@@ -81,19 +88,25 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The outputs of these names, or else all. Only what they need is computed."""
-        known = self._compiler.source.graph.outputs
-        if isinstance(output_names, str):
-            raise Error(f"output_names must be a list of names, not {output_names!r}")
-        names = list(() if output_names is None else output_names) or list(known)
-        for name in set(names).difference(known):
-            raise Error(f"the model has no output {name!r}.{did_you_mean(name, known)}")
+        names = self._names(output_names)
         if getattr(run_options, "terminate", False):
             raise Error("the run's options have terminate set")
-        wanted = frozenset(names)
-        model = self._models.get(wanted, lambda: Model(self._compiler.for_outputs(wanted)))
-        with jax.default_device(self._target.device):
-            outputs = model.run(input_feed, **self._options | {"target": self._target.name})
-        return [outputs[name] for name in names]
+        return [*map(self._runner(names, input_feed).run(input_feed).__getitem__, names)]
+
+    def warm_up(self, output_names: Iterable[str] | None = None) -> None:
+        """Compile these outputs, or else all, for every size in `dims` now."""
+        self._runner(self._names(output_names), {}).warm_up()
+
+    def profile(
+        self,
+        input_feed: Mapping[str, Any],
+        output_names: Iterable[str] | None = None,
+        *,
+        runs: int = 5,
+    ) -> Profile:
+        """As `Program.profile`."""
+        runner = self._runner(self._names(output_names), input_feed)
+        return self._profile(functools.partial(runner.execute, input_feed), runs)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default, each with its `name`, `type` and `shape`."""
@@ -140,12 +153,48 @@ class InferenceSession:
         else:
             target = targets.resolve("cpu" if providers else self._options.get("target"))
             name = _CPU if target.platform == "cpu" else _CUDA
-        self._compiler.options(self._options | {"target": target.name})
+        options = self._compiler.options(self._options | {"target": target.name})
+        self._checked = (
+            options if options.partitioning else dataclasses.replace(options, target=target)
+        )
+        self._expected = (
+            None if self._dims is None else self._compiler.expected(self._dims, options)
+        )
         self._provider, self._target = name, target
+        self._runners: Cache[Runner] = Cache(_SUBSETS_KEPT)
+        self._last: Runner | None = None
 
     def io_binding(self) -> NoReturn:
         """Refused: `Model.with_state` keeps tensors on the device."""
         raise Error("jaxgraph has no I/O binding: call run, or keep a state with model.with_state")
+
+    def _names(self, output_names: Iterable[str] | None) -> tuple[str, ...]:
+        if isinstance(output_names, str):
+            raise Error(f"output_names must be a list of names, not {output_names!r}")
+        given = () if output_names is None else tuple(output_names)
+        return given or self._compiler.source.graph.outputs
+
+    def _runner(self, names: tuple[str, ...], inputs: Mapping[str, Any]) -> Runner:
+        """Each subset of the outputs is a program of its own."""
+        wanted = frozenset(names)
+
+        def make() -> Runner:
+            known = self._compiler.source.graph.outputs
+            for name in wanted.difference(known):
+                raise Error(f"the model has no output {name!r}.{did_you_mean(name, known)}")
+            compiler = self._subsets.get(wanted, lambda: self._compiler.for_outputs(wanted))
+            example = inputs if self._expected is None else {}
+            options, self._trials = tuned(compiler, self._checked, example, self._expected)
+            return Runner(compiler, options, expected=self._expected)
+
+        self._last = runner = self._runners.get(wanted, make)
+        return runner
+
+    def _shown(self) -> Runner:
+        runner = self._last or self._runner(self._names(None), {})
+        if not runner.has_begun:
+            runner.prepare()
+        return runner
 
     def __repr__(self) -> str:
         return f"<InferenceSession on {self._target.name}: {Model(self._compiler)!r}>"

@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
+import marshal
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import OPTION_NAMES, Compiler
-from jaxgraph.compiler.inputs import Accepted
-from jaxgraph.compiler.state import State
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error
 from jaxgraph.interop.jax_function import PureFunction
 from jaxgraph.ir.printer import printable
 from jaxgraph.limits import Limits, exhaustion_as_error
-from jaxgraph.program import Program
+from jaxgraph.program import Program, compile_program
 from jaxgraph.rewrites.engine.rules import Rule
+from jaxgraph.serving.runner import Runner
+from jaxgraph.serving.state import State
 from jaxgraph.stateful import StatefulProgram
+from jaxgraph.tuning.search import tuned
 from jaxgraph.util import display
 from jaxgraph.util.atomic import PathLike
+from jaxgraph.util.cache import Cache
 from jaxgraph.util.display import shortened
 
 if TYPE_CHECKING:
     from jaxgraph.debug.diagnose import Diagnosis
     from jaxgraph.debug.verify.findings import Verification
     from jaxgraph.interop.flax_module import OnnxModule
+
+
+_OPTION_SETS_KEPT = 32
 
 
 def load(
@@ -70,7 +76,8 @@ class Model:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._programs = weakref.WeakValueDictionary[Compilation, Program]()
+        self._programs = weakref.WeakValueDictionary[Hashable, Program]()
+        self._runners: Cache[Runner] = Cache(_OPTION_SETS_KEPT)
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -89,12 +96,18 @@ class Model:
         The first sizes are compiled exactly. A dimension whose size then changes is served from
         buckets, each of which is compiled once. `buckets=False` compiles for every new size.
         """
-        compiler = self._compiler
-        options = compiler.options(compile_options)
-        compiler.require_support()
-        values = compiler.interface.accept(inputs, sizes_change=options.buckets is not None)
-        compilation, buckets = compiler.serving(values, options)
-        return compilation.run(Accepted(values), buckets)
+
+        def make() -> Runner:
+            options = self._compiler.options(compile_options)
+            return Runner(self._compiler, tuned(self._compiler, options, inputs).options)
+
+        if "dump_to" in compile_options:  # its path may mean another folder by now
+            return make().run(inputs)
+        try:  # plain options are known again by their bytes, without a second check
+            key: Hashable = marshal.dumps(compile_options, 2), jax.config.jax_default_device  # type: ignore[attr-defined]
+        except ValueError:
+            key = self._compiler.options(compile_options)
+        return self._runners.get(key, make).run(inputs)
 
     def compile(
         self,
@@ -144,14 +157,17 @@ class Model:
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         options = self._compiler.options(given)
-        compilation = self._compiler.program({} if inputs is None else inputs, dims or {}, options)
-        return self._programs.setdefault(compilation, Program(compilation))
+        program = compile_program(
+            self._compiler, {} if inputs is None else inputs, dims or {}, options
+        )
+        key = options, *program._runner.signature().items()
+        return self._programs.setdefault(key, program)
 
     def with_state(
         self,
         state: Mapping[str, str | None],
         *,
-        dims: Mapping[str, int] | None = None,
+        dims: Mapping[str, int | range] | None = None,
         **compile_options: Any,
     ) -> StatefulProgram:
         """A program that holds some inputs on the device, and feeds them from its own outputs.
@@ -160,17 +176,15 @@ class Model:
             state: for an input's name, the output that feeds it. A `*` stands for the same text
                 in both, as in `{"past.*": "present.*"}`. An input without such an output, or with
                 None for it, keeps what it was last given.
-            dims: a size for each of the model's named dimensions, to compile that step now.
+            dims: a size or a range of sizes for each of the model's named dimensions. One step is
+                compiled now, and `warm_up` compiles the rest. Other sizes compile when they come.
         """
         options = self._compiler.options(compile_options)
         if options.tune and dims is None:
             raise Error("with a state, tune needs the dims of the step that it is to time")
-        held = State(
-            self._compiler, state, self._compiler.tuned(options, {}, dims or {}, repr(dims))
-        )
-        if dims is not None:
-            held.compile(self._compiler.signature({}, dims))
-        return StatefulProgram(held)
+        expected = None if dims is None else self._compiler.expected(dims, options)
+        options, trials = tuned(self._compiler, options, {}, expected)
+        return StatefulProgram(State(self._compiler, state, options, expected), trials)
 
     def diagnose(
         self,

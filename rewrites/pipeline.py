@@ -23,7 +23,7 @@ from jaxgraph.rewrites.simplify import (
     scales,
     shapes,
 )
-from jaxgraph.rewrites.targets import cpu, gpu, layout, precision, small_weights
+from jaxgraph.rewrites.targets import cpu, gpu, layout, precision, small_weights, state
 
 Rules = tuple[Rule, ...]
 
@@ -42,6 +42,7 @@ _NOT_HIGHEST = Condition('not "highest"', lambda c: not c.is_faithful)
 _NO_MESH = Condition("no mesh", lambda c: c.weight_split is None)
 _TO_JAX = Condition("to_jax", lambda c: c.purpose == "to_jax")
 _NOT_TO_JAX = Condition("not to_jax", lambda c: c.purpose != "to_jax")
+_HELD = Condition("with_state", lambda c: bool(c.held))
 _RUN = Condition("not to_jax or export", lambda c: c.purpose == "run")
 
 
@@ -217,6 +218,7 @@ PASSES = (
         "matrix layout",
         (Only([_GPU, _RUN, _NO_MESH], layout.align_weight, layout.integer_weight_outputs_first),),
     ),
+    Pass("state", (Only([_HELD], state.append_in_place),)),
     # Integers have no NaN for a bad index to read, and only `run` raises.
     Pass("lookups", (lookups.poison_bad_rows,), is_optional=False),
     Pass("reverse mode", (Only([_TO_JAX], loops.bound_loop),), is_optional=False),

@@ -58,7 +58,7 @@ def attention_masks(hlo):
 
 def without_triton(program):
     """The HLO if cuBLAS gets every dot, as a real card's autotuning may decide."""
-    lowered = program._compilation.first.executable.lower()
+    lowered = program._runner.first.executable.lower()
     return lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text()
 
 

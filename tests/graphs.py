@@ -67,12 +67,12 @@ def agree_on_all(model, *feeds, **options):
 
 @contextlib.contextmanager
 def compilations():
-    """A list that gains an item for each compilation by XLA."""
+    """A list that gains the function's name for each compilation by XLA."""
     seen = []
 
     def listener(event, seconds, **details):
         if event.endswith("backend_compile_duration"):
-            seen.append(seconds)
+            seen.append(details["fun_name"])
 
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:

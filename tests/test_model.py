@@ -93,9 +93,9 @@ def test_a_second_signature_shares_the_weights_folded_ones_too():
 
 
 def test_a_model_keeps_a_bounded_number_of_programs(monkeypatch):
-    monkeypatch.setattr("jaxgraph.compiler.driver._PROGRAMS_KEPT", 2)
+    monkeypatch.setattr("jaxgraph.compiler.plan_table._FIRST_STAGES_KEPT", 2)
     model = dense()
-    programs = [weakref.ref(model.compile(dims={"N": rows})._compilation) for rows in (1, 2, 1, 3)]
+    programs = [weakref.ref(model.compile(dims={"N": rows})._runner.first) for rows in (1, 2, 1, 3)]
     gc.collect()
     assert [program() is not None for program in programs] == [True, False, True, True]
 

@@ -8,9 +8,11 @@ import pytest
 
 import jaxgraph
 from jaxgraph.cli import main
-from jaxgraph.compiler import alternatives, tuning
-from jaxgraph.compiler.alternatives import Alternative
-from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.program import compile_program
+from jaxgraph.serving.runner import Runner
+from jaxgraph.tuning import alternatives
+from jaxgraph.tuning import search as tuning
+from jaxgraph.tuning.alternatives import Alternative
 from tests.graphs import compilations
 from tests.support import assert_same, floats, ops, oracle, parse
 
@@ -83,13 +85,13 @@ def test_the_budget(now):
 
 @pytest.fixture
 def streaming_is_slow(now, monkeypatch):
-    run = Compilation.run
+    run = Runner.run
 
     def timed(self, *arguments):
         now[0] += 0.01 if "stream_weight" in self.options.rules.disable else 0.02
         return run(self, *arguments)
 
-    monkeypatch.setattr(Compilation, "run", timed)
+    monkeypatch.setattr(Runner, "run", timed)
 
 
 def test_a_tuned_program_says_why_and_is_repeatable(streaming_is_slow, tmp_path, capsys):
@@ -117,7 +119,7 @@ def test_xla_takes_a_gpus_alternatives():
     options = compiler.options({"target": "h100"})
     for each in alternatives.alternatives("gpu"):
         options = each.applied(options)
-    assert "__cudnn$conv" in compiler.program({}, {}, options).first.executable.hlo
+    assert "__cudnn$conv" in compile_program(compiler, {}, {}, options).hlo()
 
 
 @pytest.mark.parametrize(

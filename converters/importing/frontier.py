@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -51,8 +51,8 @@ _KEEPS_SHAPE = ("ScatterND", "ScatterElements", "Scatter")
 _READS_ONLY_SHAPE = ("Shape", "Size")
 
 
-def type_of(data: Data) -> DataType:
-    if isinstance(data, list):
+def type_of(data: Data | DataType) -> DataType:
+    if isinstance(data, list | tuple):
         return tuple(map(type_of, data))
     if data is None:
         return None
@@ -60,7 +60,7 @@ def type_of(data: Data) -> DataType:
     return TensorType.of(data) if is_numeric else ON_HOST
 
 
-def types_of(values: Mapping[str, Data]) -> dict[str, DataType]:
+def types_of(values: Mapping[str, Data | DataType]) -> dict[str, DataType]:
     return {name: type_of(value) for name, value in values.items()}
 
 
@@ -74,8 +74,8 @@ class Frontier:
     asked: tuple[Question, ...] = ()  # in earlier stages, and still needed
 
     @classmethod
-    def of(cls, graph: SourceGraph, overridden: Mapping[str, Any] | None = None) -> Frontier:
-        constants = {k: v for k, v in graph.constants.items() if k not in (overridden or ())}
+    def of(cls, graph: SourceGraph, overridden: Container[str] = ()) -> Frontier:
+        constants = {k: v for k, v in graph.constants.items() if k not in overridden}
         return cls(graph.nodes, graph.outputs, constants)
 
     @functools.cached_property
@@ -110,10 +110,6 @@ class Frontier:
         """The same for frontiers that import alike."""
         constants = [getattr(self.constants.get(name), "digest", None) for name in self.live]
         return _digest(self.position, constants)
-
-
-def answers_key(answers: Answers) -> tuple[Any, ...]:
-    return tuple((question, array.shape, array.tobytes()) for question, array in answers.items())
 
 
 def _digest(*parts: Any) -> bytes:
@@ -153,6 +149,11 @@ class ImportedStage:
     def is_last(self) -> bool:
         return self.rest is None and not self.host_nodes
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it only hands its inputs to the host, and so needs no XLA program."""
+        return not self.is_last and all(value.producer is None for value in self.graph.outputs)
+
 
 @exhaustion_as_error
 @collector_paused()
@@ -165,13 +166,15 @@ def import_stage(
     checks_indices: bool = False,
     is_sharded: bool = False,
     dimensions: Dimensions | None = None,
+    fed_back: Sequence[str] = (),
 ) -> ImportedStage:
+    """The outputs in `fed_back` come first among a last stage's results, and share none."""
     importer = _StageImporter(frontier, types, answers, dialect, dimensions)
     importer.checks_indices = checks_indices
     importer.convert_all(frontier.nodes)
     at_hand = {q: value for q, value in importer.questions.items() if value.producer is None}
     if not at_hand:
-        return importer.close(is_sharded)
+        return importer.close(is_sharded, fed_back)
     # A deciding value is an input, so reading it first saves a cut.
     reader = _StageImporter(frontier, types, answers, dialect, dimensions)
     slots = dict(zip(importer.graph.inputs, importer.slots, strict=True))
@@ -260,21 +263,27 @@ class _StageImporter(Importer):
             if model not in self._unavailable:
                 self._shaped_like[node.outputs[0]] = model
 
-    def close(self, is_sharded: bool = False) -> ImportedStage:
+    def close(self, is_sharded: bool = False, fed_back: Sequence[str] = ()) -> ImportedStage:
         rest, sizes = self._rest(), {}
         needed = [
             n for node in self.host_nodes for n in node.source.reads if n not in node.constants
         ]
         needed += rest.inputs if rest else self._frontier.outputs
+        own = {} if rest or self.host_nodes else {name: self.read(name) for name in fed_back}
+        state = {name: item for name, item in own.items() if isinstance(item, Value)}
         outputs: dict[Value, int] = {}
+
+        def position(value: Value) -> int:
+            return outputs.setdefault(value, len(state) + len(outputs))
 
         def export(item: Item) -> Result:
             if isinstance(item, list):
                 return [export(each) for each in item]
-            return outputs.setdefault(item, len(outputs)) if isinstance(item, Value) else None
+            return position(item) if isinstance(item, Value) else None
 
-        results, strings = {}, {}
-        for name in dict.fromkeys(needed):
+        results: dict[str, Result] = {name: i for i, name in enumerate(state)}
+        strings = {}
+        for name in (name for name in dict.fromkeys(needed) if name not in state):
             is_passed_on = name in self._types and (rest or is_on_host(self.read(name)))
             if isinstance(constant := self.constants.get(name), np.ndarray):
                 strings[name] = constant
@@ -288,14 +297,12 @@ class _StageImporter(Importer):
                     sizes[name] = found, item.dtype
                 else:
                     results[name] = export(item)
-        questions = {
-            q: outputs.setdefault(value, len(outputs)) for q, value in self.questions.items()
-        }
+        questions = {q: position(value) for q, value in self.questions.items()}
         # On a mesh the host reduces the reports, which would cost the devices a collective.
-        reports = build_reports(self, outputs, reduce=not is_sharded)
-        checks = {outputs.setdefault(each.value, len(outputs)): each.checks for each in reports}
+        reports = build_reports(self, [*state.values(), *outputs], reduce=not is_sharded)
+        checks = {position(each.value): each.checks for each in reports}
         types = {name: item.type for name, item in self.items.items() if isinstance(item, Value)}
-        graph = self.finish(list(outputs))
+        graph = self.finish([*state.values(), *outputs])
         return ImportedStage(
             graph,
             self.slots,

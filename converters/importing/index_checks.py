@@ -82,7 +82,7 @@ def raise_if_failed(checks: Sequence[IndexCheck], report: np.ndarray) -> None:
     """For the first check that failed, since the others may only be its consequences."""
     pairs = report.view(np.int64).reshape(-1, len(checks), 2)
     if pairs[..., 0].any():
-        which, row = np.argwhere(pairs[..., 0].T)[0]
+        which, row = np.argwhere(pairs[..., 0].T)[0].tolist()
         node, kind = checks[which]
         raise Error(f"{node}: {_complaint(kind, *pairs[row, which].tolist())}")
 

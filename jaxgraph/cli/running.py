@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import os
 from json import dumps
@@ -105,10 +106,8 @@ def tune(
     seconds: Annotated[float, Option(min=0.001, help="The time to spend.")] = 60,
 ) -> None:
     """Time the alternatives on this device. With --cache-dir, --tune then reuses the choices."""
-    compiler = settings.load(model)
-    options = compiler.options(settings.options | {"tune": seconds})
-    compilation = compiler.program(settings.feed(compiler), settings.dims, options)
-    show("\n".join(map(str, compilation.options.trials)))
+    program, _ = dataclasses.replace(settings, tune=seconds).compile(model)  # type: ignore[arg-type]
+    show("\n".join(map(str, program.tuning)))
     if settings.cache_dir is None:
         notice("note: give --cache-dir to keep these choices.")
 

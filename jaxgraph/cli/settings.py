@@ -19,7 +19,6 @@ from jaxgraph.util import atomic
 
 if TYPE_CHECKING:
     from jaxgraph import Program
-    from jaxgraph.compiler.compilation import Compilation
     from jaxgraph.compiler.driver import Compiler
 
 _inputs = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
@@ -142,25 +141,23 @@ class Settings:
             notice(f"note: taken to be 1: {', '.join(assumed)}. Set them with --dim or --shape.")
         return inputs
 
-    def compile(self, path: Path, *outputs: Path | None) -> tuple[Program, dict[str, Any]]:
-        compilation, feed = self._compilation(self.load(path, *outputs), is_lazy=False)
-        return jaxgraph.Program(compilation), feed
+    def compile(
+        self, path: Path, *outputs: Path | None, is_lazy: bool = False
+    ) -> tuple[Program, dict[str, Any]]:
+        from jaxgraph.program import compile_program
+
+        feed = self.feed(compiler := self.load(path, *outputs))
+        options = compiler.options(self.options)
+        return compile_program(compiler, feed, self.dims, options, is_lazy), feed
 
     def compile_whole(self, path: Path, *outputs: Path | None, is_lazy: bool = False) -> Program:
         """With all of its stages, which takes a run if there are several."""
-        compilation, feed = self._compilation(
-            self.load(path, *outputs), is_lazy and not self.dump_to
-        )
-        if not compilation.options.target.can_run:
+        program, feed = self.compile(path, *outputs, is_lazy=is_lazy and not self.dump_to)
+        if not program._runner.options.target.can_run:
             notice("note: compiled without autotuning, so a real card may pick other kernels.")
-        elif not compilation.first.is_last:
-            compilation.run(feed)
-        return jaxgraph.Program(compilation)
-
-    def _compilation(self, compiler: Compiler, is_lazy: bool) -> tuple[Compilation, dict[str, Any]]:
-        feed = self.feed(compiler)
-        options = compiler.options(self.options)
-        return compiler.program(feed, self.dims, options, is_lazy), feed
+        elif not program._runner.first.is_last:
+            program.run(feed)
+        return program
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,1 +1,1 @@
-"""Joins the converters, the rewrites and the runtime: the one build, and the run loop."""
+"""Decides how a signature is served, and writes that down as a `CallPlan`."""

@@ -7,42 +7,60 @@ one that the user has named, or that follows from an open size of the stage befo
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgraph.compiler.build import build, build_bucket
 from jaxgraph.compiler.inputs import Interface, dimension_name
 from jaxgraph.compiler.ladders import FOR_BATCHES, FOR_CACHES, FOR_SIZES, Ladder
-from jaxgraph.compiler.padding import Opens, OpenStage, Padding, Place
-from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Stage, Stages, signature
-from jaxgraph.converters.importing.frontier import SIZES, Answers, DataType, Frontier, answers_key
-from jaxgraph.converters.importing.shape_arithmetic import LARGEST
+from jaxgraph.compiler.open_stage import Opens, OpenStage, Place
+from jaxgraph.compiler.plan import Call, CallPlan, Key, plan_of
+from jaxgraph.compiler.plan_table import PlanTable, places_of
+from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Stages
+from jaxgraph.converters.importing.frontier import SIZES, Answers, DataType, Frontier
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.ir import dims
+from jaxgraph.ir.formulas import FormulaWriter, Positions
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
-from jaxgraph.rewrites.padding import Bucket, pad
+from jaxgraph.rewrites.padding import pad
 from jaxgraph.rewrites.padding.caches import tie_masks
+from jaxgraph.runtime.executable import Dump
 from jaxgraph.util.cache import Cache
 
 _SITES_KEPT = 256
 _IMPORTS_KEPT = 32  # for each site
-_BUCKETS_KEPT = 128
-_SIGNATURES_KEPT = 2048
+_LOCKS_KEPT = 256
+_ANY_SIZE = range(dims.SMALLEST_OPEN, 2**63)
 
 Tie = Callable[[Mapping[str, int]], int]  # one dimension's size, from those of the others
 
 
-class Served(NamedTuple):
-    stage: Stage
-    padding: Padding | None = None
+class Request(NamedTuple):
+    """A signature that has no plan yet."""
+
+    frontier: Frontier
+    types: Mapping[str, DataType]
+    answers: Answers
+    cause: str = ""  # the node that the stage waited for, if any
+    opens: Opens | None = None  # from the stage before
+    opened: Collection[str] = ()  # the dimensions that the caller expects to change
+    dump: Dump | None = None
+
+
+class _Origin(NamedTuple):
+    """What a plan was padded from, and where that import's variables stand among a call's sizes."""
+
+    source: OpenStage
+    ranges: tuple[range, ...]
+    variables: Positions
 
 
 @dataclass(frozen=True)
@@ -76,74 +94,47 @@ class _Site:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-@dataclass
-class _Choice:
-    """What serves one signature. There are many, so it keeps no graph or executable alive."""
-
-    source: weakref.ref[OpenStage] | None = None
-    ranges: tuple[range, ...] = ()
-    sizes: tuple[int, ...] = ()
-    padding: Padding | None = None
-
-
 class Buckets:
     """`ladders` are for the dimensions that are open from the start, by name."""
 
-    def __init__(self, stages: Stages, interface: Interface, ladders: Mapping[str, Ladder]) -> None:
-        self.stages, self.interface = stages, interface
+    def __init__(
+        self, stages: Stages, interface: Interface, ladders: Mapping[str, Ladder], plans: PlanTable
+    ) -> None:
+        self.stages, self.interface, self._plans = stages, interface, plans
         self.ladders = {k: x._replace(default=self._default(k)) for k, x in ladders.items()}
         self._sites: Cache[_Site] = Cache(_SITES_KEPT)
-        self._choices: Cache[_Choice] = Cache(_SIGNATURES_KEPT)
-        self._compiled: Cache[tuple[Stage, Bucket]] = Cache(_BUCKETS_KEPT)
+        self._locks: Cache[threading.Lock] = Cache(_LOCKS_KEPT)
+        self._origins = weakref.WeakKeyDictionary[CallPlan, _Origin]()
         self._capacities: dict[str, set[int]] = {}
         self._reports: dict[str, Any] = {}  # by name, what makes an `OpenDimension`
 
-    def serve(
-        self,
-        frontier: Frontier,
-        types: Mapping[str, DataType],
-        answers: Answers,
-        cause: str = "",
-        opens: Opens | None = None,
-    ) -> Served | None:
+    def plan(self, key: Key, request: Request) -> Call | None:
         """None if the call needs a stage for its exact sizes, which also raises for bad ones."""
-        if self.stages.options.buckets is None:
+        site, row = key
+        sizes = dict(zip(places_of(*request[:3]), row, strict=True))
+        if (source := self._choose(self._sites.get(site, _Site), request, sizes)) is None:
             return None
-        key = signature(frontier, types, answers)
-        source = None
-        while source is None:
-            choice = self._choices.get(
-                key, lambda: self._choose(frontier, types, answers, opens or {})
+        variables = tuple(
+            map({place: i for i, place in enumerate(sizes)}.__getitem__, source.places)
+        )
+        origin = _Origin(source, self._ranges(source, [row[i] for i in variables]), variables)
+        with self._locks.get((id(source), origin.ranges), threading.Lock):
+            plan = next(
+                (x for x in self._plans.buckets_at(site) if self._origins[x] == origin), None
             )
-            if (reference := choice.source) is None:
+            try:
+                plan = plan or self._plans.add_bucket(site, self._compile(origin, row, request))
+            except Error:  # the capacity may pass a limit that the size does not
                 return None
-            if (source := reference()) is None:
-                self._choices.discard(key)
-        try:
-            make = functools.partial(self._compile, source, choice.ranges, cause)
-            stage, bucket = self._compiled.get((source, choice.ranges), make)
-        except Error:  # the capacity may pass a limit that the size does not
-            choice.source = None
-            return None
-        if choice.padding is None:
-            if not bucket.holds(size_of := source.dimensions.at(choice.sizes)):
-                choice.source = None
-                return None
-            with source.lock:
-                choice.padding = Padding.of(source, bucket, size_of)
-            self._note(source, bucket, choice.sizes)
-        self.stages.note(frontier, answers, stage)
-        return Served(stage, choice.padding)
+        if call := plan.bind(key):
+            self._note(call)
+        return call and self._plans.remember(key, call)
 
-    def has_served(self, frontier: Frontier, types: Mapping[str, DataType]) -> bool:
-        return signature(frontier, types, {}) in self._choices
-
-    def ties(self, frontier: Frontier, types: Mapping[str, DataType]) -> dict[str, Tie]:
-        """The dimensions that follow from others in this signature, as a mask's length does."""
-        reference = self._choices.get(signature(frontier, types, {}), _Choice).source
-        if reference is None or (source := reference()) is None:
+    def ties(self, call: Call) -> dict[str, Tie]:
+        """The dimensions that follow from others in this call, as a mask's length does."""
+        if (origin := self._origins.get(call.plan)) is None:
             return {}
-        names, dimensions = list(map(self._name, source.places)), source.dimensions
+        names, dimensions = list(map(self._name, origin.source.places)), origin.source.dimensions
 
         def tie(variable: int) -> Tie:
             polynomial = dims.open_polynomial(dimensions.variables[variable])
@@ -153,31 +144,29 @@ class Buckets:
         tied = (i for i in dimensions.replaced if names[i] not in free and not dimensions.pin_of(i))
         return {names[i]: tie(i) for i in tied}
 
-    def dimensions(self) -> list[OpenDimension]:
-        """The open dimensions that the calls so far have met."""
+    def dimensions(self, calls: Iterable[Call] = ()) -> list[OpenDimension]:
+        """Those met so far, with their sizes in `calls`, or else in the last that needed a plan."""
+        for call in (call for call in calls if call.plan in self._origins):
+            self._note(call)
         return [report() for report in list(self._reports.values())]
 
     def _choose(
-        self,
-        frontier: Frontier,
-        types: Mapping[str, DataType],
-        answers: Answers,
-        opens: Opens,
-    ) -> _Choice:
-        sizes = dict[Place, int]()
-        structure = _with_sizes(frontier, types, answers, sizes)
-        site = self._sites.get((frontier.key, structure), _Site)
-        import_ = functools.partial(self._import, frontier, types, answers, opens, sizes)
+        self, site: _Site, request: Request, sizes: Mapping[Place, int]
+    ) -> OpenStage | None:
+        """The import that serves these sizes, with a variable for each that is open by now."""
+        import_ = functools.partial(self._import, request, sizes)
         with site.lock:
-            may_grow = bool(site.first or self.stages.options.state)
+            may_grow = bool(site.first or self.stages.state)
             filled = {x: size for x, size in sizes.items() if size and x not in site.first}
             site.first |= filled
+            named = {*self.ladders, *request.opened}
             for place, size in sizes.items():
-                if (size and size != site.first[place]) or place in opens or self._is_named(place):
+                has_changed = size and size != site.first[place]
+                if has_changed or place in (request.opens or ()) or self._name(place) in named:
                     site.opened.add(place)
             # A cache is opened at once. What is filled once, as an encoder's keys are, stays exact.
             trial = None
-            if may_grow and filled and self._may_hold_caches(types):
+            if may_grow and filled and self._may_hold_caches(request.types):
                 trial = import_(self._places(filter(self._may_change, sizes), sizes))
                 site.opened.update(trial.cache_places if trial else ())
             places = self._places(site.opened, sizes)
@@ -186,20 +175,20 @@ class Buckets:
             fixed = places, tuple(rest.values())
             for key, known in site.imports:
                 if key == fixed and known.guards.hold(known.dimensions.at(values)):
-                    return _Choice(weakref.ref(known), self._ranges(known, values), values)
+                    return known
             source = trial if trial and trial.places == places else import_(places)
             if source is None:
-                return _Choice()
+                return None
             if not source.dimensions.free:
                 site.exact_count += 1
                 self._note_pins(source, warns=site.exact_count == VARIANTS_BEFORE_WARNING)
-                return _Choice()
+                return None
             site.imports = [*site.imports[1 - _IMPORTS_KEPT :], (fixed, source)]
             self._note_pins(source, warns=len(site.imports) == VARIANTS_BEFORE_WARNING)
-            return _Choice(weakref.ref(source), self._ranges(source, values), values)
+            return source
 
     def _may_hold_caches(self, types: Mapping[str, DataType]) -> bool:
-        held = [types.get(name) for name, _ in self.stages.options.state]
+        held = [types.get(pair.input) for pair in self.stages.state]
         return not held or any(isinstance(each, TensorType) and each.size for each in held)
 
     def _may_change(self, place: Place) -> bool:
@@ -211,20 +200,18 @@ class Buckets:
         opened = set(opened)
         places = (x for x, size in sizes.items() if x in opened and size >= dims.SMALLEST_OPEN)
         # Of variables that must be equal the first stays, and it should have the user's ladder.
-        return tuple(sorted(places, key=lambda place: not self._is_named(place)))
+        return tuple(sorted(places, key=lambda place: self._name(place) not in self.ladders))
 
     def _import(
         self,
-        frontier: Frontier,
-        types: Mapping[str, DataType],
-        answers: Answers,
-        opens: Opens,
+        request: Request,
         all_sizes: Mapping[Place, int],
         places: tuple[Place, ...],
     ) -> OpenStage | None:
         if not (sizes := tuple(all_sizes[place] for place in places)):
             return None
-        dimensions, stages = dims.Dimensions(sizes), self.stages
+        (frontier, types, answers), opens = request[:3], request.opens or {}
+        dimensions = dims.Dimensions(sizes)
         variables = dict(zip(places, dimensions.variables, strict=True))
         firsts: dict[Hashable, int] = {}
         for place, variable in variables.items():
@@ -234,16 +221,7 @@ class Buckets:
         types = {name: _opened(types[name], (name, ()), variables) for name in frontier.inputs}
         answers = {q: _opened_answer(x, q, variables) for q, x in answers.items()}
         try:
-            imported = build(
-                frontier,
-                types,
-                stages.dialect,
-                stages.options,
-                "run",
-                answers=answers,
-                after_import=stages.admit,
-                dimensions=dimensions,
-            )
+            imported = self.stages.build(frontier, types, answers, dimensions=dimensions)
             tie_masks(imported.graph, dimensions)
             if dimensions.free:  # what cannot be padded pins, which all buckets must agree on
                 unpinned = OpenStage(imported, dimensions, dimensions.guards, places)
@@ -252,28 +230,40 @@ class Buckets:
             return None
         return OpenStage(imported, dimensions, dimensions.guards, places)
 
-    def _ranges(self, source: OpenStage, sizes: tuple[int, ...]) -> tuple[range, ...]:
+    def _ranges(self, source: OpenStage, sizes: Sequence[int]) -> tuple[range, ...]:
         """Each variable's bucket, less the sizes that the guards exclude, as past a table's end."""
         ranges, dimensions = [range(0)] * len(sizes), source.dimensions
-        for i in dimensions.free:
-            bucket, (low, high) = self._ladder(source, i).bucket(sizes[i]), dimensions.range_of(i)
-            ranges[i] = range(int(max(bucket[0], low)), int(min(bucket[-1], high)) + 1)
+        largest = list(sizes)
+        for i in sorted(dimensions.free, key=source.cache_lengths.__contains__):
+            ladder, (low, high) = self._ladder(source, i), dimensions.range_of(i)
+            added = source.rows_added(i, largest) if ladder.default is FOR_CACHES else 0
+            bucket = ladder.bucket(sizes[i] + added)
+            ranges[i] = range(
+                int(max(bucket[0] - added, low)), int(min(bucket[-1] - added, high)) + 1
+            )
+            largest[i] = ranges[i][-1]
         return tuple(ranges)
 
-    def _compile(
-        self, source: OpenStage, ranges: tuple[range, ...], cause: str
-    ) -> tuple[Stage, Bucket]:
-        buckets = []
-
-        def imported(phase: Any) -> Any:
-            with source.lock:
-                stage, bucket = build_bucket(
-                    source.imported, source.dimensions, ranges, self.stages.options, phase
-                )
-            buckets.append(bucket)
-            return stage
-
-        return self.stages.compile(imported, cause), buckets[0]
+    def _compile(self, origin: _Origin, row: tuple[int, ...], request: Request) -> CallPlan:
+        source, bucket_ranges, variables = origin
+        stage = self.stages.padded(
+            request.frontier, source, bucket_ranges, request.cause, request.dump
+        )
+        assert stage.bucket is not None
+        ranges = [range(size, size + 1) for size in row]
+        for position, sizes in zip(variables, bucket_ranges, strict=False):
+            ranges[position] = sizes or _ANY_SIZE  # a guard ties it to the free variables
+        with source.lock:
+            writer = FormulaWriter(len(row), source.dimensions, variables)
+            writer.guard(source.guards)
+            writer.guard(stage.bucket.guards)
+            for size, capacity in stage.bucket.capacities.items():
+                writer.require(size, -math.inf, capacity)
+            plan = plan_of(
+                stage, request.frontier, request.answers, tuple(ranges), writer, source.opens
+            )
+        self._origins[plan] = origin
+        return plan
 
     def _name(self, place: Place) -> str:
         (name, path), i = place
@@ -281,10 +271,6 @@ class Buckets:
             return f"the size in {name}" if path == SIZES else f"the size that {name} waits for"
         shape = self.interface.declared.get(name, Declared()).shape
         return dimension_name(name, i, shape[i] if shape else None)
-
-    def _is_named(self, place: Place) -> bool:
-        """Whether the user has opened it."""
-        return bool(self.ladders) and self._name(place) in self.ladders
 
     def _default(self, name: str) -> tuple[int, ...]:
         return FOR_BATCHES if self.interface.is_batch(name) else FOR_SIZES
@@ -294,7 +280,11 @@ class Buckets:
         default = FOR_CACHES if variable in source.cache_lengths else self._default(name)
         return self.ladders.get(name) or Ladder(default=default)
 
-    def _note(self, source: OpenStage, bucket: Bucket, sizes: tuple[int, ...]) -> None:
+    def _note(self, call: Call) -> None:
+        source, _, variables = self._origins[call.plan]
+        bucket, sizes = call.plan.stage.bucket, [call.key[1][i] for i in variables]
+        assert bucket is not None
+
         def report(name: str, size: int, capacities: set[int]) -> OpenDimension:
             with source.lock:
                 share = bucket.padding_share(source.imported.graph, source.dimensions.at(sizes))
@@ -317,29 +307,6 @@ class Buckets:
             causes = "; ".join(map(str, pinned.values()))
             message = f"each new size is a compilation, {VARIANTS_BEFORE_WARNING} so far: {causes}"
             warnings.warn(message, PerformanceWarning, stacklevel=2)
-
-
-def _with_sizes(
-    frontier: Frontier, types: Mapping[str, DataType], answers: Answers, sizes: dict[Place, int]
-) -> Hashable:
-    """A signature without its sizes, which go to `sizes`."""
-
-    def of_type(type: DataType, name: str, path: tuple[int, ...]) -> Hashable:
-        if isinstance(type, tuple):
-            return tuple(of_type(each, name, (*path, i)) for i, each in enumerate(type))
-        if not isinstance(type, TensorType):
-            return type
-        sizes.update({((name, path), axis): size for axis, size in enumerate(type.shape)})
-        return type.dtype, type.rank
-
-    def of_answer(question: Any, answer: np.ndarray) -> Hashable:
-        if answer.dtype.kind != "i" or answer.size > LARGEST:
-            return answers_key({question: answer})
-        sizes.update({(question, i): size for i, size in enumerate(answer.ravel().tolist())})
-        return question, answer.shape
-
-    inputs = [of_type(types[name], name, ()) for name in frontier.inputs]
-    return *inputs, *(of_answer(*each) for each in answers.items())
 
 
 def _opened(type: DataType, slot: Any, variables: Mapping[Place, int]) -> DataType:

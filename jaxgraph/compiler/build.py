@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxgraph.compiler.holding import positions
 from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.importing.frontier import (
     Answers,
     DataType,
@@ -18,12 +20,13 @@ from jaxgraph.converters.importing.frontier import (
 from jaxgraph.converters.importing.registry import ConverterTable
 from jaxgraph.errors import Error
 from jaxgraph.ir.dims import Dimensions
-from jaxgraph.rewrites.engine.rules import Purpose
+from jaxgraph.rewrites.engine.rules import Purpose, RuleContext
 from jaxgraph.rewrites.padding import Bucket, pad
 from jaxgraph.rewrites.pipeline import optimize, recognize
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.sharded import ShardedExecutable
 from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.util.cache_folder import CacheFolder
 
 Phase = Callable[[str], contextlib.AbstractContextManager[Any]]  # times a phase, by its name
 
@@ -40,6 +43,7 @@ def build(
     stop_after: int | None = None,
     phase: Phase = contextlib.nullcontext,
     dimensions: Dimensions | None = None,
+    state: Sequence[Pair] = (),
 ) -> ImportedStage:
     """The frontier's first stage. `after_import` may refuse it, or edit it before any rule runs.
 
@@ -54,17 +58,16 @@ def build(
             checks_indices=purpose == "run",
             dimensions=dimensions,
             is_sharded=options.partitioning is not None,
+            fed_back=[pair.output for pair in state if pair.output],
         )
     after_import(stage)
-    for past, present in _fed_back(stage, options):
-        node = stage.graph.outputs[present].producer
-        if node and node.op == "append_to_cache" and node.inputs[0] is stage.graph.inputs[past]:
-            node.attrs = {**node.attrs, "clears": False}  # nobody sees a held cache's later rows
     with phase("rewrite"):
         if dimensions:
             recognize(stage.graph, options.rule_context(purpose), options.rules, dimensions)
         else:
-            optimize(stage.graph, options.rule_context(purpose), options.rules, stop_after)
+            optimize(
+                stage.graph, _context(options, purpose, stage, state), options.rules, stop_after
+            )
     return stage
 
 
@@ -74,30 +77,37 @@ def build_bucket(
     ranges: Sequence[range],
     options: Options,
     phase: Phase,
+    state: Sequence[Pair],
 ) -> tuple[ImportedStage, Bucket]:
     with phase("pad"):
-        graph, bucket = pad(stage.graph, dimensions, ranges)
+        held = [(i, j) for i, j in positions(stage, state) if j is not None]
+        graph, bucket = pad(stage.graph, dimensions, ranges, held)
     with phase("rewrite"):
-        optimize(graph, options.rule_context("run"), options.rules)
+        optimize(graph, _context(options, "run", stage, state), options.rules)
     return dataclasses.replace(stage, graph=graph), bucket
 
 
+def _context(
+    options: Options, purpose: Purpose, stage: ImportedStage, state: Sequence[Pair]
+) -> RuleContext:
+    held = {i: j for i, j in positions(stage, state) if i is not None}
+    return dataclasses.replace(options.rule_context(purpose), held=held)
+
+
 def executable_of(
-    stage: ImportedStage, options: Options, store: WeightStore, is_first: bool = True
+    stage: ImportedStage,
+    options: Options,
+    store: WeightStore,
+    is_first: bool = True,
+    donated: Sequence[int] = (),
+    cache: CacheFolder | None = None,
 ) -> Executable:
     """It is lowered and compiled when that is first needed."""
     arguments = stage.graph, options.target, store
     settings: dict[str, Any] = {"precision": options.precision, "symbols": options.symbols}
     if options.partitioning is None:
-        inputs, outputs = stage.graph.inputs, stage.graph.outputs
-        pairs = {present: past for past, present in _fed_back(stage, options)}
-        fits = (i for j, i in sorted(pairs.items()) if inputs[i].type == outputs[j].type)
         return Executable(
-            *arguments,
-            **settings,
-            donated=[i for i in fits if inputs[i].uses],
-            xla_options=dict(options.xla),
-            cache=None if options.dump else options.cache,
+            *arguments, **settings, donated=donated, xla_options=dict(options.xla), cache=cache
         )
     executable = ShardedExecutable(
         *arguments,
@@ -109,11 +119,3 @@ def executable_of(
     if executable.is_random and options.spans_processes and options.seed is None:
         raise Error("the model has random ops, so all processes must give the same seed=")
     return executable
-
-
-def _fed_back(stage: ImportedStage, options: Options) -> Iterator[tuple[int, int]]:
-    """The position of each held input that nothing reads later, and of its next value."""
-    positions = {name: i for i, (name, _) in enumerate(stage.inputs)} if stage.is_last else {}
-    for input, output in options.state:
-        if input in positions and isinstance(result := stage.results.get(output or ""), int):
-            yield positions[input], result

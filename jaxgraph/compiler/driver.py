@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import warnings
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxgraph.compiler import examples
-from jaxgraph.compiler.buckets import Buckets, OpenDimension
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.inputs import Interface
 from jaxgraph.compiler.ladders import Ladder
-from jaxgraph.compiler.open_compilation import OpenCompilation, RangedCompilation
 from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.signature import Growth, Signature
 from jaxgraph.compiler.stages import Stages
-from jaxgraph.compiler.tuning import tune
+from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.dialect import Dialect
-from jaxgraph.converters.importing.frontier import Data, DataType, types_of
-from jaxgraph.converters.importing.importer import NodeError
+from jaxgraph.converters.importing.frontier import DataType
 from jaxgraph.converters.reading.files import Source, read_model
 from jaxgraph.converters.reading.source import SourceGraph, pruned, walk, with_subgraphs
 from jaxgraph.converters.reading.tensors import as_constant
@@ -40,8 +36,7 @@ from jaxgraph.util.atomic import PathLike, make_folder
 from jaxgraph.util.cache import Cache
 from jaxgraph.util.cache_folder import CacheFolder
 
-_Open = TypeVar("_Open", bound=OpenCompilation)
-_PROGRAMS_KEPT = 32
+_COMPILATIONS_KEPT = 32
 OPTION_NAMES = list(inspect.signature(Options.of).parameters)[1:]
 
 
@@ -72,10 +67,9 @@ class Compiler(ProcessLocal):
         self._forget_programs()
 
     def _forget_programs(self) -> None:
-        self._compilations: Cache[Compilation] = Cache(_PROGRAMS_KEPT)
-        self._open: Cache[OpenCompilation] = Cache(_PROGRAMS_KEPT)  # those that `run` uses
-        self._tuned: Cache[Options] = Cache(_PROGRAMS_KEPT)
-        self._partitionings: Cache[Partitioning] = Cache(_PROGRAMS_KEPT)
+        self._compilations: Cache[Compilation] = Cache(_COMPILATIONS_KEPT)
+        self.tunings: Cache[Any] = Cache(_COMPILATIONS_KEPT)
+        self._partitionings: Cache[Partitioning] = Cache(_COMPILATIONS_KEPT)
         self._keys: dict[int | None, KeySequence] = {}  # a seed's series outlives its programs
         self._is_supported = False
 
@@ -83,8 +77,7 @@ class Compiler(ProcessLocal):
         require_own_runtime()
         for name in given.keys() - OPTION_NAMES:
             raise Error(f"there is no option {name!r}.{did_you_mean(name, OPTION_NAMES)}")
-        options = Options.of(self._partition, **given)
-        return dataclasses.replace(options, cache=self.cache) if self.cache else options
+        return Options.of(self._partition, **given)
 
     def for_outputs(self, names: Collection[str]) -> Compiler:
         """The model with only these outputs and the nodes that they need. It shares the weights."""
@@ -109,73 +102,41 @@ class Compiler(ProcessLocal):
         self.require_support()
         return self.interface.signature(inputs, dims or {})
 
-    def stages(self, options: Options, is_lazy: bool = False) -> Stages:
-        self.require_support(options)
-        keys = self._keys.setdefault(options.seed, KeySequence(options.seed))
-        return Stages(self.dialect, options, self.weights, keys, is_lazy)
+    def signature_for(
+        self, inputs: Mapping[str, Any], dims: Mapping[str, int | range], options: Options
+    ) -> Signature:
+        """As `Model.compile` takes it: exact, unless `dims` has a range or the options buckets."""
+        types = self.signature(inputs, self.example_sizes(inputs, dims, options))
+        return Signature(self.interface, types, self.ladders(dims, options))
 
-    def compile(
-        self, types: dict[str, DataType], options: Options, is_lazy: bool = False
-    ) -> Compilation:
-        """For exactly these sizes."""
+    def expected(self, dims: Mapping[str, int | range], options: Options) -> Signature:
+        """For a decoder, `dims` may leave out one of the past and the total length."""
+        self.example_sizes({}, dims, options)  # which checks them
+        growth = Growth.of(self.source.graph)
+        return self.signature_for({}, growth.completed(dims) if growth else dims, options)
 
-        def make() -> Compilation:
-            stages, conflicts = self.stages(options, is_lazy), self.interface.conflicts(types)
-            try:
-                compilation = Compilation(self.source, self.interface, types, stages)
-            except NodeError as error:
-                raise type(error)(f"{conflicts} {error}".strip()) from error.__cause__
-            if conflicts:
-                warnings.warn(conflicts, stacklevel=6)
-            return compilation
-
-        return self._compilations.get(_exact_key(types, options, is_lazy), make)
-
-    def program(
+    def compilation(
         self,
-        inputs: Mapping[str, Any],
-        dims: Mapping[str, int | range],
         options: Options,
+        ladders: Mapping[str, Ladder] | None = None,
+        state: tuple[Pair, ...] = (),
         is_lazy: bool = False,
     ) -> Compilation:
-        """As `Model.compile`: exact, unless `dims` has a range or the options have buckets."""
-        types = self.signature(inputs, sizes := self.example_sizes(inputs, dims, options))
-        options = self.tuned(options, inputs, sizes, key=tuple(types.items()))
-        if not (ladders := self.ladders(dims, options)):
-            return self.compile(types, options, is_lazy)
+        """The one that all share whose programs would be the same."""
+        self.require_support(options)
+        ladders = self.ladders({}, options) if ladders is None else ladders
+        buckets = options.buckets and () if state else ()  # without any, a state has no padding
+        options = dataclasses.replace(options, dump=None, tune=None, buckets=buckets)
 
         def make() -> Compilation:
-            buckets = Buckets(self.stages(options, is_lazy), self.interface, ladders)
-            return RangedCompilation(self.source, self.interface, types, buckets)
+            keys = self._keys.setdefault(options.seed, KeySequence(options.seed))
+            stages = self.stages(options, keys, state=state, cache=self.cache, is_lazy=is_lazy)
+            return Compilation(stages, self.interface, ladders)
 
-        return self._compilations.get((*types.items(), options, is_lazy, *ladders.items()), make)
+        return self._compilations.get((options, state, is_lazy, *ladders.items()), make)
 
-    def tuned(
-        self,
-        options: Options,
-        inputs: Mapping[str, Any],
-        sizes: Mapping[str, int],
-        key: Hashable = None,
-    ) -> Options:
-        """With the tuner's choices, if they ask for it. It runs once for the options and a key."""
-        if options.tune is None:
-            return options
-
-        def choose() -> Options:
-            shapes = self.interface.shapes_among(inputs)
-            feed = self.interface.accept(
-                examples.complete(self.interface, {**inputs, **shapes}, sizes)[0]
-            )
-
-            def make(options: Options, is_lazy: bool) -> Compilation:
-                # All draw the same random numbers, and none of the user's series.
-                stages = Stages(self.dialect, options, self.weights, KeySequence(0), is_lazy)
-                return Compilation(self.source, self.interface, types_of(feed), stages)
-
-            self.require_support(options)
-            return tune(options, make, feed)
-
-        return self._tuned.get((options, key), choose)
+    def stages(self, options: Options, keys: KeySequence, **settings: Any) -> Stages:
+        return Stages(self.source.graph, self.dialect, options, self.weights, keys, **settings)
 
     def ladders(self, dims: Mapping[str, int | range], options: Options) -> dict[str, Ladder]:
         """For the dimensions that the user has opened."""
@@ -195,54 +156,20 @@ class Compiler(ProcessLocal):
     def example_sizes(
         self, inputs: Mapping[str, Any], dims: Mapping[str, int | range], options: Options
     ) -> dict[str, int]:
-        """`dims` with one size for each open dimension: that of the inputs, or else the largest."""
+        """`dims` with one size for each open dimension: the inputs', or the largest that fits."""
         ladders = self.ladders(dims, options)
         fixed = {name: size for name, size in dims.items() if not isinstance(size, range)}
         found = self.interface.named_sizes(inputs, fixed)
-        missing = ((name, ladder) for name, ladder in ladders.items() if name not in found)
-        return fixed | {name: (each.sizes or each.capacities)[-1] for name, each in missing}
-
-    def serving(
-        self, values: Mapping[str, Data], options: Options
-    ) -> tuple[Compilation, Buckets | None]:
-        """What `Model.run` runs these inputs with, and where its later stages come from."""
-        types, options = types_of(values), self.tuned(options, values, {})
-        if options.buckets is None:
-            return self.compile(types, options), None
-        opened = self.opened(types, options, OpenCompilation)
-        # A program that the user has compiled for these sizes is better, but a signature keeps
-        # the one that it has.
-        is_compiled = not options.buckets and _exact_key(types, options) in self._compilations
-        is_exact = is_compiled and not opened.buckets.has_served(opened.start, types)
-        if not is_exact and opened.buckets.serve(opened.start, types, {}):
-            if conflicts := self.interface.conflicts(types):
-                warnings.warn(conflicts, stacklevel=3)
-            return opened, opened.buckets
-        return self.compile(types, options), opened.buckets
-
-    def opened(self, types: dict[str, DataType], options: Options, kind: type[_Open]) -> _Open:
-        """The one for the inputs of these names, whatever their sizes are."""
-
-        def make() -> _Open:
-            buckets = Buckets(self.stages(options), self.interface, self.ladders({}, options))
-            return kind(self.source, self.interface, types, buckets)
-
-        return cast(_Open, self._open.get((*types, options), make))
-
-    def open_dimensions(self, options: Options) -> list[OpenDimension]:
-        """Those that `Model.run` has met with these options."""
-        used = (each for each in self._open.values() if each.options == options)
-        return [dimension for each in used for dimension in each.buckets.dimensions()]
+        missing = {name: ladder for name, ladder in ladders.items() if name not in found}
+        sizes = {name: (each.sizes or each.capacities)[-1] for name, each in missing.items()}
+        if missing and (growth := Growth.of(self.source.graph)):
+            sizes = {k: n for k, n in growth.fitted(found | sizes, missing).items() if k in missing}
+        return fixed | sizes
 
     def _partition(self, mesh: Mesh, patterns: Patterns) -> Partitioning:
         return self._partitionings.get(
             (mesh, patterns), lambda: Partitioning(mesh, patterns, _shardable(self.source.graph))
         )
-
-
-def _exact_key(types: Mapping[str, DataType], options: Options, is_lazy: bool = False) -> Hashable:
-    plain = options if options.buckets == () else dataclasses.replace(options, buckets=())
-    return *types.items(), plain, is_lazy
 
 
 def _shardable(graph: SourceGraph) -> Tensors:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,13 +17,11 @@ from jaxgraph.converters.reading.source import Declared, SourceGraph
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
+from jaxgraph.runtime.host_arrays import ARRAY_TYPES
 from jaxgraph.util.memory import aligned_copy
 
+ANY_SIZE = range(2**63)
 _WORTH_ALIGNING = 1 << 16  # bytes. JAX copies an unaligned array once more.
-
-
-class Accepted(dict[str, Any]):
-    """Inputs that need no second check."""
 
 
 class Interface:
@@ -31,9 +30,42 @@ class Interface:
     def __init__(self, graph: SourceGraph, limits: Limits = DEFAULT_LIMITS) -> None:
         self.declared, self.limits = graph.inputs, limits
         self.required = {k: v for k, v in graph.inputs.items() if k not in graph.constants}
+        self._plain = {
+            name: (
+                each.dtype,
+                tuple(range(n, n + 1) if isinstance(n, int) else ANY_SIZE for n in each.shape),
+            )
+            for name, each in graph.inputs.items()
+            if each.kind == "tensor" and each.shape is not None and each.dtype != np.object_
+        }
 
-    def accept(self, inputs: Mapping[str, Any], sizes_change: bool = False) -> dict[str, Any]:
+    def accept(
+        self, inputs: Mapping[str, Any], sizes_change: bool = False, is_traced: bool = True
+    ) -> dict[str, Any]:
         """The inputs as arrays of the declared types, in the model's order."""
+        if (
+            type(inputs) is not dict
+            or not self.required.keys() <= inputs.keys() <= self.declared.keys()
+        ):
+            self._require_names(inputs)
+        values = {}
+        for name, declared in self.declared.items():
+            if name not in inputs and name not in self.required:
+                continue
+            values[name] = data = inputs.get(name)
+            if type(data) in ARRAY_TYPES and name in self._plain:  # the usual case, without a call
+                (dtype, ranges), shape = self._plain[name], data.shape  # type: ignore[union-attr]
+                fits = len(shape) == len(ranges) and all(map(operator.contains, ranges, shape))
+                if fits and data.dtype is dtype:  # type: ignore[union-attr]
+                    continue
+            if isinstance(data, jax.core.Tracer) and not is_traced:
+                raise Error("a compiled program cannot be traced: use model.to_jax() inside JAX")
+            values[name] = _accept(
+                name, _convertible(data, declared) if sizes_change else data, declared
+            )
+        return values
+
+    def _require_names(self, inputs: Mapping[str, Any]) -> None:
         self._check_names(inputs)
         missing = [
             f"{name!r} ({declared})"
@@ -42,15 +74,6 @@ class Interface:
         ]
         if missing:
             raise Error(f"missing input: {', '.join(missing)}")
-        return {
-            name: _accept(
-                name,
-                _convertible(inputs.get(name), declared) if sizes_change else inputs.get(name),
-                declared,
-            )
-            for name, declared in self.declared.items()
-            if name in inputs or name in self.required
-        }
 
     def signature(
         self, examples: Mapping[str, Any], dims: Mapping[str, int]

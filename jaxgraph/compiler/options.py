@@ -17,32 +17,9 @@ from jaxgraph.runtime import targets
 from jaxgraph.runtime.executable import Dump
 from jaxgraph.runtime.partitioning import Partitioning, Patterns, checked_patterns
 from jaxgraph.util.atomic import PathLike, make_folder
-from jaxgraph.util.cache_folder import CacheFolder
 
 _PRECISIONS = ("highest", *HALF_TYPES)
 _TUNING_SECONDS = 60.0
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One alternative that the tuner had. `gain` is the share of the time that it saves."""
-
-    name: str
-    gain: float | None = None
-    noise: float | None = None
-    note: str = ""  # why it was not timed
-
-    @property
-    def is_kept(self) -> bool:
-        return self.gain is not None and self.gain > (self.noise or 0)
-
-    def __str__(self) -> str:
-        if self.gain is None:
-            return f"dropped, {self.name}: {self.note}"
-        change = f"{abs(self.gain):.1%} {'less' if self.gain > 0 else 'more'} time"
-        return (
-            f"{'kept' if self.is_kept else 'dropped'}, {self.name}: {change} (± {self.noise:.1%})"
-        )
 
 
 @dataclass(frozen=True)
@@ -57,13 +34,8 @@ class Options:
     dump: Dump | None
     partitioning: Partitioning | None
     buckets: Capacities | None  # None if every signature is compiled for its exact sizes
-    tune: float | None = None  # seconds, until the tuner has put its choices in its place
-    trials: tuple[Trial, ...] = ()
+    tune: float | None = None  # seconds
     xla: tuple[tuple[str, Any], ...] = ()
-    cache: CacheFolder | None = None
-    state: tuple[
-        tuple[str, str | None], ...
-    ] = ()  # the held inputs, and the outputs that feed them
 
     @classmethod
     def of(
@@ -112,8 +84,8 @@ class Options:
         if not (isinstance(tune, int | float) and 0 <= tune < math.inf):
             raise Error(f"tune must be True, False or a number of seconds, not {tune!r}")
         capacities = checked_capacities(buckets)
-        if capacities and (partitioning or dump):
-            raise Error("buckets cannot be combined with a mesh or with dump_to")
+        if capacities and partitioning:
+            raise Error("buckets cannot be combined with a mesh")
         return cls(
             resolved,
             selection,
@@ -124,7 +96,7 @@ class Options:
             seed,
             dump,
             partitioning,
-            None if partitioning or dump else capacities,
+            None if partitioning else capacities,
             _TUNING_SECONDS if tune is True else tune or None,
         )
 

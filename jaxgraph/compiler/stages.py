@@ -1,4 +1,4 @@
-"""The stages of one program, each compiled when a run first reaches it. Most have one."""
+"""Compiles the stages of a model, each when a run first reaches it. Most models have one."""
 
 from __future__ import annotations
 
@@ -7,138 +7,196 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxgraph.compiler.build import Phase, build, executable_of
+from jaxgraph.compiler import forms
+from jaxgraph.compiler.build import Phase, build, build_bucket, executable_of
+from jaxgraph.compiler.holding import Holding, hold
+from jaxgraph.compiler.open_stage import OpenStage
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.report import StageReport, log
+from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.dialect import Dialect
-from jaxgraph.converters.importing.frontier import (
-    SIZES,
-    Answers,
-    DataType,
-    Frontier,
-    ImportedStage,
-    answers_key,
-)
+from jaxgraph.converters.importing.frontier import Answers, DataType, Frontier, ImportedStage
+from jaxgraph.converters.reading.source import SourceGraph
 from jaxgraph.errors import Error, PerformanceWarning
+from jaxgraph.ir.dims import Dimensions
+from jaxgraph.ir.graph import Graph
+from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exhaustion_as_error
-from jaxgraph.runtime.executable import Executable, KeySequence
+from jaxgraph.rewrites.padding import Bucket
+from jaxgraph.runtime.executable import Dump, Executable, KeySequence
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.util import progress
 from jaxgraph.util.cache import Cache
+from jaxgraph.util.cache_folder import CacheFolder
 
-_STAGES_KEPT = 256
 VARIANTS_BEFORE_WARNING = 8
+_MOVERS_KEPT = 256
+
+# A stage that is ready to be lowered, its graph before any padding, and its bucket.
+_Built = tuple[ImportedStage, Graph, Bucket | None]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Stage:
     imported: ImportedStage
     executable: Executable
     seconds: dict[str, float]  # by phase of its compilation
-
-    def __post_init__(self) -> None:
-        self.is_last, self.is_padded = self.imported.is_last, "pad" in self.seconds
-        # A stage that only hands its inputs to the host needs no XLA program.
-        only_forwards = all(value.producer is None for value in self.imported.graph.outputs)
-        self.is_empty = only_forwards and not self.is_last
+    bucket: Bucket | None
+    holding: Holding
+    true_inputs: tuple[TensorType, ...]  # with a `Dim` for each open size
+    true_outputs: tuple[TensorType, ...]
+    is_first: bool
+    is_last: bool
+    is_empty: bool
 
     def report(self) -> StageReport:
         return StageReport.of(self.imported, self.executable, self.seconds)
 
 
-def signature(frontier: Frontier, types: Mapping[str, DataType], answers: Answers) -> Hashable:
-    return frontier.key, tuple(types[name] for name in frontier.inputs), answers_key(answers)
-
-
 class Stages:
-    """Each stage is cached for the types and the deciding values that it was imported with.
-
-    If `is_lazy`, XLA compiles a stage only once something calls it or reads its HLO.
-    """
+    """If `is_lazy`, XLA compiles a stage only once something calls it or reads its HLO."""
 
     def __init__(
         self,
+        graph: SourceGraph,
         dialect: Dialect,
         options: Options,
         store: WeightStore,
         keys: KeySequence,
+        *,
+        state: tuple[Pair, ...] = (),
+        cache: CacheFolder | None = None,
         is_lazy: bool = False,
     ) -> None:
-        self.dialect, self.options, self.store, self.keys = dialect, options, store, keys
-        self._is_lazy = is_lazy
-        self._cache: Cache[Stage] = Cache(_STAGES_KEPT)
+        self.graph, self.dialect, self.options, self.store = graph, dialect, options, store
+        self.keys, self.state, self._cache, self._is_lazy = keys, state, cache, is_lazy
+        self._movers: Cache[Executable] = Cache(_MOVERS_KEPT)
         self._variants: collections.Counter[bytes] = collections.Counter()
         self._warned: set[str] = set()
-        # For each point of the model at which a stage begins, the variant that was used last.
-        self.latest: dict[Hashable, Stage] = {}
 
-    def get(
-        self, frontier: Frontier, types: Mapping[str, DataType], answers: Answers, cause: str = ""
+    def build(
+        self,
+        frontier: Frontier,
+        types: Mapping[str, DataType],
+        answers: Answers,
+        phase: Phase = contextlib.nullcontext,
+        dimensions: Dimensions | None = None,
+    ) -> ImportedStage:
+        return build(
+            frontier,
+            types,
+            self.dialect,
+            self.options,
+            "run",
+            answers=answers,
+            after_import=self.admit,
+            stop_after=self.rewrites_left(),
+            phase=phase,
+            dimensions=dimensions,
+            state=self._state_of(frontier),
+        )
+
+    def exact(
+        self,
+        frontier: Frontier,
+        types: Mapping[str, DataType],
+        answers: Answers,
+        cause: str,
+        dump: Dump | None,
     ) -> Stage:
-        def imported(phase: Phase) -> ImportedStage:
-            return build(
-                frontier,
-                types,
-                self.dialect,
-                self.options,
-                "run",
-                answers=answers,
-                after_import=self.admit,
-                stop_after=self.rewrites_left(),
-                phase=phase,
-            )
+        """`cause` is the node that the stage waited for, if any."""
 
-        def make() -> Stage:
-            stage = self.compile(imported, cause)
-            if not (stage.is_empty or self._is_lazy):
-                self._count_variant(frontier, cause)
-            return stage
+        def make(phase: Phase) -> _Built:
+            imported = self.build(frontier, types, answers, phase)
+            return imported, imported.graph, None
 
-        stage = self._cache.get(signature(frontier, types, answers), make)
-        self.note(frontier, answers, stage)
+        stage = self._compile(make, frontier, cause, dump)
+        if not (stage.is_empty or self._is_lazy):
+            self._count_variant(frontier, cause)
         return stage
 
-    def note(self, frontier: Frontier, answers: Answers, stage: Stage) -> None:
-        self.latest[frontier.position, *(q for q in answers if q[1] != SIZES)] = stage
+    def padded(
+        self,
+        frontier: Frontier,
+        source: OpenStage,
+        ranges: Sequence[range],
+        cause: str,
+        dump: Dump | None,
+    ) -> Stage:
+        def make(phase: Phase) -> _Built:
+            with source.lock:
+                state = self._state_of(frontier)
+                imported, bucket = build_bucket(
+                    source.imported, source.dimensions, ranges, self.options, phase, state
+                )
+            return imported, source.imported.graph, bucket
+
+        return self._compile(make, frontier, cause, dump)
+
+    def mover(self, old: forms.Form, new: forms.Form, has_offsets: bool) -> Executable:
+        """What takes a buffer of the state to another form, on the device."""
+
+        def make() -> Executable:
+            graph, target = forms.move(old, new, has_offsets), self.options.target
+            mover = Executable(graph, target, self.store, symbols=False, cache=self._cache)
+            mover.name = "move_state"
+            mover.compile()
+            return mover
+
+        return self._movers.get((old[:3], new[:3], has_offsets), make)
 
     def rewrites_left(self) -> int | None:
         """How many more rule applications may be made. A bisection limits them."""
         return None
 
-    def compile(self, make: Callable[[Phase], ImportedStage], cause: str) -> Stage:
-        """`cause` is the node that the stage waited for, if any."""
-        with exhaustion_as_error, progress.compiling() as begin:
-            return self._compile(make, cause, begin)
+    def _state_of(self, frontier: Frontier) -> tuple[Pair, ...]:
+        """The body of a loop that the host drives has none."""
+        return self.state if frontier.outputs == self.graph.outputs else ()
 
+    @exhaustion_as_error
     def _compile(
-        self, make: Callable[[Phase], ImportedStage], cause: str, begin: Callable[[str], None]
+        self, make: Callable[[Phase], _Built], frontier: Frontier, cause: str, dump: Dump | None
     ) -> Stage:
-        options, seconds = self.options, dict[str, float]()
+        with progress.compiling() as begin:
+            seconds = dict[str, float]()
 
-        @contextlib.contextmanager
-        def timed(phase: str) -> Iterator[None]:
-            begin(phase)
-            start = time.perf_counter()
-            yield
-            seconds[phase] = time.perf_counter() - start
+            @contextlib.contextmanager
+            def timed(phase: str) -> Iterator[None]:
+                begin(phase)
+                start = time.perf_counter()
+                yield
+                seconds[phase] = time.perf_counter() - start
 
-        imported = make(timed)
-        executable = executable_of(imported, options, self.store, is_first=not cause)
-        stage = Stage(imported, executable, seconds)
-        if not (stage.is_empty or self._is_lazy):
-            with timed("lower"):
-                if not executable.restore():
-                    executable.lower()
-            with timed("compile"):
-                executable.compile(options.dump)
-            for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():
-                log.info("%s: %s", executable.name, line)
-        for node in imported.host_nodes:
+            stage = self._stage(make(timed), self._state_of(frontier), not cause, seconds)
+            if not (stage.is_empty or self._is_lazy):
+                executable = stage.executable
+                with timed("lower"):
+                    if dump or not executable.restore():
+                        executable.lower()
+                with timed("compile"):
+                    executable.dump(dump) if dump else executable.compile()
+                for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():
+                    log.info("%s: %s", executable.name, line)
+        for node in stage.imported.host_nodes:
             log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
+
+    def _stage(
+        self, built: _Built, state: Sequence[Pair], is_first: bool, seconds: dict[str, float]
+    ) -> Stage:
+        imported, unpadded, bucket = built
+        inputs, outputs = (
+            tuple(x.type for x in each) for each in (unpadded.inputs, unpadded.outputs)
+        )
+        holding = hold(imported, state, inputs, outputs, bucket, self.options.buckets is not None)
+        executable = executable_of(
+            imported, self.options, self.store, is_first, holding.donated, self._cache
+        )
+        flags = is_first, imported.is_last, imported.is_empty
+        return Stage(imported, executable, seconds, bucket, holding, inputs, outputs, *flags)
 
     def admit(self, stage: ImportedStage) -> None:
         nodes = (node for node in stage.host_nodes if not node.source.subgraphs)

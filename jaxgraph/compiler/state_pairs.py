@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgraph.compiler.inputs import require_shape
+from jaxgraph.converters.importing.frontier import DataType
 from jaxgraph.converters.reading.source import Declared, SourceGraph
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.ir.dims import value_of
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.axes import Shape
 
@@ -20,6 +23,29 @@ class Pair(NamedTuple):
     declared: Declared
     result: Declared
     placeholders: frozenset[Shape]  # results that stand for "unchanged"
+
+    def is_fed_by(self, result: DataType) -> bool:
+        """False for a placeholder. A result that the input cannot take is refused."""
+        shape = tuple(map(value_of, getattr(result, "shape", ())))
+        if isinstance(result, TensorType) and shape in self.placeholders:
+            return False
+        try:
+            dtype = self.declared.dtype
+            if not isinstance(result, TensorType) or result.dtype != (dtype or result.dtype):
+                raise Error(f"input {self.input!r} must be {self.declared}")
+            require_shape(self.input, shape, self.declared)
+        except Error as error:
+            raise Error(f"the output {self.output!r} cannot feed the state: {error}") from None
+        return True
+
+    def grows(self, axis: int, size: int | None) -> bool:
+        """Whether the names say that an axis is a cache's. `size` is the input's, if it is read."""
+        old, new = (
+            each.shape[axis] if each.shape else None for each in (self.declared, self.result)
+        )
+        if size is None:
+            return isinstance(old, str) and isinstance(new, str) and old != new
+        return size == 0 and (old != new or old is None)
 
     def first_types(self, sizes: Mapping[str, int], batch: int) -> tuple[TensorType, TensorType]:
         """Two guesses, given the other inputs' sizes. An axis that those leave open is empty.
@@ -42,7 +68,7 @@ class Pair(NamedTuple):
         return batched if shape.count(None) > 1 else empty, batched
 
 
-def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None]) -> list[Pair]:
+def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None]) -> tuple[Pair, ...]:
     if not isinstance(patterns, Mapping) or not patterns:
         raise Error(f"the state must map names of inputs to those of outputs, not {patterns!r}")
     results = dict(zip(graph.outputs, graph.output_types, strict=True))
@@ -65,7 +91,7 @@ def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None]) -> list[Pai
     ]
     for pair in pairs:
         _require_fit(pair)
-    return pairs
+    return tuple(pairs)
 
 
 def _matches(

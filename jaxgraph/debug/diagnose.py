@@ -12,14 +12,14 @@ import jax
 import numpy as np
 
 from jaxgraph.compiler import examples
-from jaxgraph.compiler.buckets import Buckets, OpenDimension
+from jaxgraph.compiler.buckets import OpenDimension, Request
 from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.inputs import dimension_name
 from jaxgraph.compiler.ladders import Ladder
-from jaxgraph.compiler.options import Options, Trial
+from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.plan_table import key_of
 from jaxgraph.compiler.report import StageReport, log
-from jaxgraph.compiler.run import Stopwatch
 from jaxgraph.converters.dialect import NO_LOWERING
 from jaxgraph.converters.reading.source import SourceGraph, SourceNode, walk, with_subgraphs
 from jaxgraph.debug.interpreter.def_use import known_id
@@ -28,6 +28,10 @@ from jaxgraph.ir.constants import Initializer
 from jaxgraph.ir.ledger import Decline
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
+from jaxgraph.program import compile_program
+from jaxgraph.serving.run import Stopwatch
+from jaxgraph.serving.runner import Runner
+from jaxgraph.tuning.trial import Trial
 from jaxgraph.util import repeats
 from jaxgraph.util.display import Tabular
 
@@ -128,35 +132,37 @@ def diagnose(
     can_run = (checked := compiler.options(options)).target.can_run
     sizes = compiler.example_sizes({} if inputs is None else inputs, dims, checked)
     dimensions: list[OpenDimension] = []
-    compilation, meter, assumed, error = None, _Meter(), list[str](), None
+    trials: tuple[Trial, ...] = ()
+    runner, meter, assumed, error = None, _Meter(), list[str](), None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PerformanceWarning)
         try:
             feed, assumed = examples.complete(compiler.interface, inputs or {}, sizes)
-            compilation = compiler.program(feed, dims, checked)
+            program = compile_program(compiler, feed, dims, checked)
+            runner, trials = program._runner, program.tuning
             if can_run:
-                compilation.run(feed)  # compiles the later stages, and puts the weights in place
-                compilation.execute(feed, meter)
-            dimensions = _open_dimensions(compiler, compilation, checked, assumed)
+                runner.run(feed)  # compiles the later stages, and puts the weights in place
+                runner.execute(feed, meter)
+            dimensions = _open_dimensions(compiler, runner, checked, assumed)
         except Error as failure:
             error = str(failure)
 
-    for stage in compilation.stages.latest.values() if compilation else ():
+    for stage in runner.stages if runner else ():
         for each in stage.imported.host_nodes:
             if id := known_id(each.source.id, nodes):
                 outside[id] = OutsideNode(id, nodes[id].op_type, "host", each.reason)
     diagnosis = Diagnosis(
         len(nodes),
         tuple(outside.values()),
-        _flop_fraction(compilation, meter)
-        if compilation and not error and (can_run or not outside)
+        _flop_fraction(runner, meter)
+        if runner and not error and (can_run or not outside)
         else None,
         weight_bytes(graph),
-        _stage_reports(compilation, meter) if compilation else (),
+        _stage_reports(runner, meter) if runner else (),
         tuple(assumed),
         error,
         tuple(dimensions),
-        compilation.options.trials if compilation else (),
+        trials,
     )
     for line in (diagnosis.summary, *diagnosis.outside):
         log.info("%s", line)
@@ -164,13 +170,13 @@ def diagnose(
 
 
 def _open_dimensions(
-    compiler: Compiler, compilation: Compilation, options: Options, assumed: list[str]
+    compiler: Compiler, runner: Runner, options: Options, assumed: list[str]
 ) -> list[OpenDimension]:
     """For an exact program, what buckets would make of its sizes, and what `run` has made."""
-    if compilation.buckets:
-        return compilation.buckets.dimensions()
-    declared, types, ladders = compiler.interface.declared, dict(compilation.types), {}
-    for name, type in compilation.types.items():
+    if runner.expected and runner.expected.ladders:
+        return runner.compilation.buckets.dimensions(runner.calls)
+    declared, types, ladders = compiler.interface.declared, dict(runner.types), {}
+    for name, type in runner.types.items():
         if isinstance(type, TensorType):
             shape, given = list(type.shape), declared[name].shape or (None,) * type.rank
             for axis, dim in enumerate(given):
@@ -178,27 +184,30 @@ def _open_dimensions(
                     ladders[dimension := dimension_name(name, axis, dim)] = Ladder()
                     shape[axis] = _TRIAL_SIZE if dimension in assumed else shape[axis]
             types[name] = TensorType(type.dtype, shape)
-    trial = Buckets(compiler.stages(options, is_lazy=True), compiler.interface, ladders)
-    trial.serve(compilation.start, types, {})
+    shared = runner.compilation
+    stages, start = compiler.stages(options, shared.stages.keys, is_lazy=True), shared.start(types)
+    trial = Compilation(stages, compiler.interface, ladders).buckets
+    if options.buckets is not None:
+        trial.plan(key_of(start, types, {}), Request(start, types, {}))
     found = {each.name: each for each in trial.dimensions()}
-    for each in compiler.open_dimensions(options):
+    for each in shared.buckets.dimensions():
         own = each if each.name in assumed else found.get(each.name, each)
         buckets = () if own.reason else tuple(sorted({*own.buckets, *each.buckets}))
         found[each.name] = dataclasses.replace(own, buckets=buckets)
     return list(found.values())
 
 
-def _stage_reports(compilation: Compilation, meter: _Meter) -> tuple[StageReport, ...]:
+def _stage_reports(runner: Runner, meter: _Meter) -> tuple[StageReport, ...]:
     return tuple(
         dataclasses.replace(stage.report(), run_seconds=meter.seconds.get(stage))
-        for stage in compilation.compiled_stages()
+        for stage in runner.compiled_stages()
     )
 
 
-def _flop_fraction(compilation: Compilation, meter: _Meter) -> float:
+def _flop_fraction(runner: Runner, meter: _Meter) -> float:
     if not meter.host_elements:
         return 1.0
-    pairs = zip(compilation.compiled_stages(), compilation.source_map()._stages, strict=True)
+    pairs = zip(runner.compiled_stages(), runner.source_map()._stages, strict=True)
     in_xla = sum(
         meter.calls[stage] * kernel.flops for stage, each in pairs for kernel in each.kernels
     )

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxgraph.compiler.build import build, executable_of
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.converters.importing.frontier import DataType, gather, select
 from jaxgraph.errors import Error
 from jaxgraph.interop.jax_function import refuse, require_one_stage
@@ -18,19 +17,21 @@ from jaxgraph.ops.folding import evaluate
 from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.executable import abstract
 from jaxgraph.runtime.lowering import Lowering
+from jaxgraph.serving.runner import Runner
 
 _PLATFORMS = {"gpu": "cuda"}
 
 
-def export(compilation: Compilation) -> jax.export.Exported:
+def export(runner: Runner) -> jax.export.Exported:
     from jax._src import config
 
-    start, types, options = compilation.start, compilation.types, compilation.options
-    dialect = compilation.stages.dialect
+    types, options = runner.types, runner.options
+    start = runner.compilation.start(types)
+    dialect = runner.compiler.dialect
     partitioning, platform = options.partitioning, options.target.platform
-    require_one_stage(compilation.first.imported, start.outputs, dialect)
+    require_one_stage(runner.first.imported, start.outputs, dialect)
     stage = build(start, types, dialect, options, "export")
-    executable = executable_of(stage, options, compilation.stages.store)
+    executable = executable_of(stage, options, runner.compiler.weights)
 
     def described(name: str, type: DataType) -> Any:
         if isinstance(type, tuple):

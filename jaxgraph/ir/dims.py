@@ -96,6 +96,10 @@ class Dimensions:
         others = self.variables_of(self.replaced[variable])
         return self.pins.get(variable) or next(filter(None, map(self.pin_of, others)), None)
 
+    def atom(self, index: int) -> _Atom | None:
+        """None for a variable."""
+        return self._atoms[index]
+
     def range_of(self, variable: int) -> tuple[float, float]:
         return self._ranges[polynomials.of_atom(variable)]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgraph.ir.dims import same
@@ -93,18 +94,26 @@ def _cache_axes(*_: Shape, capacity: int, **attrs: Any) -> Axes:
 
 
 @op(axes=_cache_axes)
-def append_to_cache(
-    cache: Array, new: Array, lengths: Array, *, capacity: int, clears: bool = True
-) -> Array:
+def append_to_cache(cache: Array, new: Array, lengths: Array, *, capacity: int) -> Array:
     """For each batch entry: the first `lengths` rows of `cache`, then `new`, then zeros.
 
-    Both are [batch, heads, rows, size], and the result has `capacity` rows. Without `clears` the
-    later rows keep what they held, so that XLA can update the cache in place.
+    Both are [batch, heads, rows, size], and the result has `capacity` rows.
     """
     cache = jnp.pad(cache, ((0, 0), (0, 0), (0, capacity - cache.shape[2]), (0, 0)))
-    if clears:
-        cache = jnp.where(jnp.arange(capacity)[:, None] < lengths[:, None, None, None], cache, 0)
+    cache = jnp.where(jnp.arange(capacity)[:, None] < lengths[:, None, None, None], cache, 0)
     return write_at(cache, new, lengths, axis=2)
+
+
+@op()
+def append_in_place(cache: Array, new: Array, lengths: Array, *, axis: int) -> Array:
+    """`append_to_cache` for a held cache, which its holder keeps zeros from the `lengths` on."""
+    return write_at(cache, new, lengths, axis=axis)
+
+
+@op()
+def as_held(x: Array, *, perm: tuple[int, ...], to: np.dtype) -> Array:
+    """A cache between ONNX's form and the one in which it is held. A step leaves it in that."""
+    return x.astype(to).transpose(perm)
 
 
 @op()

@@ -1,17 +1,18 @@
-"""Evaluates constants before a run."""
+"""Evaluates constants before a run, and small parts of a graph on the host."""
 
 from __future__ import annotations
 
 import collections
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.ir.constants import Constant, Initializer, Literal, Recipe
-from jaxgraph.ir.graph import Node
+from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.registry import OPS, Array, as_tuple, onnx_semantics
 
 
@@ -36,6 +37,44 @@ def trace(constant: Constant, read: Callable[[Initializer], Array]) -> Array:
         return as_tuple(results)[recipe.index]
 
     return _compute(constant, read, apply)
+
+
+class HostFunction(NamedTuple):
+    """A value of a graph, as NumPy computes it from some of the graph's inputs."""
+
+    inputs: tuple[int, ...]
+    literals: tuple[np.ndarray, ...]
+    steps: tuple[tuple[Callable[..., Any], tuple[int, ...], np.dtype], ...]
+
+    @classmethod
+    def of(cls, result: Value) -> HostFunction | None:
+        """None if it needs a weight, or an op that is not portable."""
+        needed, nodes = {result: None}, list[Node]()
+        for node in reversed(list(result.graph)):
+            if not needed.keys().isdisjoint(node.outputs) and node.op != "literal":
+                if len(node.outputs) > 1 or node.op not in OPS or OPS[node.op].fold is None:
+                    return None
+                needed |= dict.fromkeys(node.inputs)
+                nodes.insert(0, node)
+        inputs = [value for value in needed if value.producer is None]
+        literals = {value: value.literal for value in needed if value.literal is not None}
+        position = [*inputs, *literals, *(node.output for node in nodes)].index
+        steps = (
+            (
+                functools.partial(OPS[node.op].fold, **node.attrs),  # type: ignore[arg-type, misc]
+                tuple(map(position, node.inputs)),
+                node.output.dtype,
+            )
+            for node in nodes
+        )
+        return cls(tuple(map(result.graph.inputs.index, inputs)), (*literals.values(),), (*steps,))
+
+    def __call__(self, operands: Sequence[Array]) -> np.ndarray:
+        arrays = [*map(np.asarray, map(operands.__getitem__, self.inputs)), *self.literals]
+        with np.errstate(all="ignore"):
+            for function, positions, dtype in self.steps:
+                arrays.append(np.asarray(function(*map(arrays.__getitem__, positions)), dtype))
+        return arrays[-1]
 
 
 def _compute(

@@ -45,9 +45,8 @@ def annotate(
         annotator = Annotator(source_map)
         result = annotator.annotate(pasted.tidy(hlo))
     elif os.path.isdir(hlo):
-        saved = Path(hlo, SOURCE_MAP_NAME)
-        annotator = Annotator(source_map or (SourceMap.load(saved) if saved.exists() else None))
-        result = _annotate_folder(Path(hlo), annotator)
+        annotator = Annotator(source_map or _saved(Path(hlo, SOURCE_MAP_NAME)))
+        result = _annotate_folder(Path(hlo), annotator, prefers_own=source_map is None)
     else:
         annotator = Annotator(source_map)
         result = _annotate_file(Path(hlo), _read(Path(hlo)), annotator, None)
@@ -59,6 +58,17 @@ def annotate(
     elif not annotator.found_names:
         warnings.warn("the text has no ONNX names: it lacks jaxgraph's scopes", stacklevel=2)
     return result
+
+
+def map_beside(file: PathLike) -> str:
+    """Where the source map of a dumped file's module is. One folder may hold many buckets."""
+    path = Path(file)
+    prefix = _MODULE_PREFIX.match(path.name)
+    return str(path.with_name(f"{prefix[0] if prefix else path.name}.{SOURCE_MAP_NAME}"))
+
+
+def _saved(path: PathLike) -> SourceMap | None:
+    return SourceMap.load(path) if os.path.exists(path) else None
 
 
 def _read(path: Path) -> str:
@@ -77,7 +87,7 @@ def _annotate_file(path: Path, text: str, annotator: Annotator, plan: Plan | Non
         raise Error(f"{path}: {error}") from None
 
 
-def _annotate_folder(folder: Path, annotator: Annotator) -> dict[str, str]:
+def _annotate_folder(folder: Path, annotator: Annotator, prefers_own: bool) -> dict[str, str]:
     series: dict[str, list[Path]] = defaultdict(list)
     for path in _listing(folder):
         if path.is_file() and path.name.removesuffix(".gz").endswith((".txt", ".hlo", ".mlir")):
@@ -87,7 +97,10 @@ def _annotate_folder(folder: Path, annotator: Annotator) -> dict[str, str]:
     for paths in series.values():
         texts = {path: _read(path) for path in sorted(paths, key=_place_in_pipeline)}
         texts = {path: text for path, text in texts.items() if _is_module(path, text)}
-        annotated |= _annotate_series(texts, annotator)
+        own_map = _saved(map_beside(paths[0])) if prefers_own and texts else None
+        annotated |= _annotate_series(texts, own := Annotator(own_map) if own_map else annotator)
+        annotator.doubts |= own.doubts
+        annotator.found_names |= own.found_names
     if not annotated:
         raise Error(
             f"{folder} holds no HLO text. On a hit in JAX's compilation cache, XLA dumps none"

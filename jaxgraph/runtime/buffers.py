@@ -10,7 +10,7 @@ import jax
 from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Recipe
 from jaxgraph.ir.graph import Graph, Value
-from jaxgraph.limits import Limits, exceeded, exhaustion_as_error, require_bytes
+from jaxgraph.limits import Limits, exceeded, require_bytes
 
 _MOST_CPU_ELEMENTS = 2**35
 
@@ -55,12 +55,11 @@ def require_room_for_plan(compiled: Any, graph: Graph, limits: Limits) -> None:
 
 def wait_for(results: Iterable[Any]) -> None:
     """Waits for results, since reading an array that XLA failed to allocate aborts the process."""
-    with exhaustion_as_error:
-        for result in results:
-            if isinstance(result, list):
-                wait_for(result)
-            elif hasattr(result, "block_until_ready"):
-                result.block_until_ready()
+    for result in results:
+        if isinstance(result, list):
+            wait_for(result)
+        elif hasattr(result, "block_until_ready"):
+            result.block_until_ready()
 
 
 def _describe(value: Value) -> str:

@@ -7,9 +7,11 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -35,15 +37,13 @@ from jaxgraph.runtime.weights import (
 from jaxgraph.util import atomic
 from jaxgraph.util.cache_folder import CacheFolder
 
-Compiled = jax.stages.Compiled | stored.Restored
-
 _KEYS = TensorType(np.uint32, (2, 2))
 _NOTHING = contextlib.nullcontext()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Dump:
-    """Where XLA writes its modules. No two are equal, so a program with one is never reused."""
+    """Where XLA writes its modules."""
 
     folder: str
     passes: bool
@@ -51,7 +51,7 @@ class Dump:
     @contextlib.contextmanager
     def writing(self) -> Iterator[dict[str, Any]]:
         """The options for one compilation, whose files reach the folder only if they are whole."""
-        with atomic.filling(self.folder) as staging:
+        with atomic.filling(atomic.make_folder(self.folder)) as staging:
             yield {
                 "xla_dump_to": staging,
                 "xla_dump_hlo_as_text": True,
@@ -93,7 +93,8 @@ class Executable:
         self._replicated = target.sharding
         self._out_sharding: jax.sharding.Sharding | None = target.sharding
         self._lowered: jax.stages.Lowered | None = None
-        self._compiled: Compiled | None = None
+        self._compiled: jax.stages.Compiled | None = None
+        self._dumps: dict[Dump, str] = {}
         self._has_run = False
 
     @functools.cached_property
@@ -143,24 +144,27 @@ class Executable:
             donate_argnums=3,
             keep_unused=self._cache is not None,
         )
-        types = (value.type for value in self.inputs.values())
-        inputs = list(map(abstract, types, self.input_shardings))
         with self.tracing():
-            return jitted.lower(
-                {
-                    name: abstract(c.type, self.weight_sharding(c))
-                    for name, c in self.weights.items()
-                },
-                *self._arguments(
-                    inputs, abstract(_KEYS, self._replicated) if self.is_random else None
-                ),
-            )
+            return jitted.lower(*self._abstract_arguments())
+
+    def _abstract_arguments(self) -> tuple[Any, ...]:
+        weights = {
+            name: abstract(c.type, self.weight_sharding(c)) for name, c in self.weights.items()
+        }
+        types = (value.type for value in self.inputs.values())
+        keys = abstract(_KEYS, self._replicated) if self.is_random else None
+        return weights, *self._arguments(list(map(abstract, types, self.input_shardings)), keys)
 
     def _arguments(self, inputs: Sequence[Array], keys: Array) -> tuple[Any, ...]:
         named = dict(zip(self.inputs, inputs, strict=True))
+        if not (donated := self._donated):
+            return named, keys, {}
         # JAX would sort a plain dict.
-        state = collections.OrderedDict([(name, named.pop(name)) for name in self._donated])
-        return named, keys, state or {}
+        return (
+            named,
+            keys,
+            collections.OrderedDict(zip(donated, map(named.pop, donated), strict=True)),
+        )
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -189,21 +193,33 @@ class Executable:
             require_own_runtime()
             buffers.require_room_for_outputs(self.graph, self._store.limits)
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # then it is compiled again
-                restored = stored.Restored(content, self.target.device)
+                results = [abstract(value.type, self._replicated) for value in self.graph.outputs]
+                restored = stored.restored(
+                    content, self._abstract_arguments(), results, self.target.sharding
+                )
                 buffers.require_room_for_plan(restored, self.graph, self._store.limits)
                 self._compiled = restored
         return self._compiled is not None
 
-    def compile(self, dump: Dump | None = None) -> Compiled:
-        if self._compiled is None and dump:
-            with dump.writing() as options:
-                self._compiled = self._compile(options)
+    def compile(self) -> jax.stages.Compiled:
         if not self.restore():
             self._compiled = compiled = self._compile({})
-            if self._cache and (content := stored.serialized(compiled, self.target.device)):
+            if self._cache and (content := stored.serialized(self.lower(), compiled)):
                 self._cache.write(self.key, content)
         assert self._compiled is not None
         return self._compiled
+
+    def dump(self, dump: Dump) -> str:
+        """One of its files there. XLA dumps only while it compiles, so it may compile once more."""
+        if not os.path.exists(self._dumps.get(dump, "")):
+            with dump.writing() as options:
+                compiled = self._compile(options)
+                files = Path(options["xla_dump_to"]).glob(f"*{self.name}.before_optimizations*")
+                self._dumps[dump] = os.path.join(
+                    dump.folder, min(files, default=Path(self.name)).name
+                )
+            self._compiled = self._compiled or compiled
+        return self._dumps[dump]
 
     def _compile(self, options: dict[str, Any]) -> jax.stages.Compiled:
         options = xla_options(self.target.platform) | options
@@ -234,27 +250,36 @@ class Executable:
         return self._store.get(weight, self.target.device)
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
-        with exhaustion_as_error:
-            results = self._launch(inputs, keys)
+        compiled, weights = self._compiled or self.compile(), self._device_weights
+        with _as_compiled():
+            try:
+                results = compiled(weights, *self._arguments(inputs, keys))
+            except (ValueError, TypeError) as error:  # an input lies elsewhere: too rare to check
+                if exhaustion(error):
+                    raise
+                results = compiled(weights, *self._arguments(self._placed(inputs), keys))
         if not self._has_run:  # if its buffers do not fit the device, this is where it shows
             buffers.wait_for(results)
             self._has_run = True
         return results
 
-    def _launch(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
-        compiled, weights = self._compiled or self.compile(), self._device_weights
-        is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        with jax.enable_x64(True), jax.disable_jit(False) if is_disabled else _NOTHING:
-            try:
-                return compiled(weights, *self._arguments(inputs, keys))
-            except (ValueError, TypeError):  # an input lies elsewhere: too rare to check for
-                placed = self._placed(inputs)
-            return compiled(weights, *self._arguments(placed, keys))
+    def map(self, firsts: Sequence[Array], others: Sequence[Array]) -> list[jax.Array]:
+        """Its one result for each of several first inputs."""
+        compiled, weights = self.compile(), self._device_weights
+        named, *rest = self._arguments([None, *others], None)
+        first = next(iter(named))
+        with _as_compiled():
+            return [compiled(weights, named | {first: x}, *rest)[0] for x in firsts]
 
     def _placed(self, inputs: Sequence[Array]) -> list[Array]:
         return [
             _place(*each) for each in zip(self.inputs, inputs, self.input_shardings, strict=True)
         ]
+
+
+def _as_compiled() -> contextlib.AbstractContextManager[Any]:
+    """A call needs 64-bit types and `jit`, whatever the user has configured."""
+    return onnx_semantics() if jax.config.jax_disable_jit else jax.enable_x64(True)  # type: ignore[attr-defined]
 
 
 def _place(name: str, array: Array, sharding: jax.sharding.Sharding) -> Array:

@@ -1,16 +1,44 @@
-"""Results as writable NumPy arrays, without a copy where one would take time."""
+"""The host's part in a call: it pads inputs, crops results, and hands those over as NumPy arrays.
+
+A slice or a pad on the device would compile for each new size.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
+from jaxlib.xla_client import ArrayImpl
 
+from jaxgraph.ops.axes import Shape
+from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.sharded import readable
+from jaxgraph.util.memory import aligned_empty
 
+ARRAY_TYPES = (np.ndarray, ArrayImpl)  # `isinstance(x, jax.Array)` is a call into Python
 _WORTH_TAKING = 1 << 16  # bytes
+
+
+def padded(array: Array, shape: Shape, with_zeros: bool = False) -> Array:
+    if (true := array.shape) == shape:
+        return array
+    if with_zeros:
+        whole = aligned_empty(shape, array.dtype)
+        whole[...] = 0
+    else:
+        whole = blank(shape, array.dtype)
+    whole[tuple(map(slice, true))] = np.asarray(array)
+    return whole
+
+
+def blank(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """What fills the padding. No result may depend on it, and the tests put NaN here."""
+    return np.zeros(shape, dtype)
+
+
+def cropped(array: Array, true_part: tuple[slice, ...]) -> Array:
+    return array if true_part == tuple(map(slice, array.shape)) else np.asarray(array)[true_part]
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
@@ -20,24 +48,30 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def copied(tensor: Any) -> np.ndarray:
-    return np.array(readable(tensor))
+    return np.array(readable(tensor), order="C")
 
 
-class ZeroCopyReader:
-    """Takes over the memory of one XLA call's results, which nothing else may use afterwards.
+def to_numpy(outputs: Mapping[str, Any], may_take: bool) -> dict[str, Any]:
+    """Writable arrays. With `may_take` they are one XLA call's results, which nothing else uses.
 
     XLA gives each result a buffer of its own, even one that equals an argument or another result.
+    So a large one's memory is taken over, but only once: two ONNX outputs may be one result.
     """
+    taken, arrays = set[int](), {}
 
-    def __init__(self, spared: Iterable[int] = ()) -> None:
-        self._taken = set(spared)  # by id. Two ONNX outputs may be one result.
-
-    def __call__(self, tensor: Any) -> np.ndarray:
-        is_large = isinstance(tensor, jax.Array) and tensor.nbytes >= _WORTH_TAKING
-        if not is_large or len(tensor.devices()) > 1 or id(tensor) in self._taken:
+    def read(tensor: Any) -> np.ndarray:
+        if type(tensor) is not ArrayImpl:
+            return np.array(tensor, order="C")
+        if not may_take or tensor.sharding.num_devices > 1 or id(tensor) in taken:
             return copied(tensor)
-        self._taken.add(id(tensor))
-        return np.asarray(_Unlocked(np.asarray(tensor))).view(tensor.dtype)
+        if (view := np.asarray(tensor)).nbytes < _WORTH_TAKING:
+            return view.copy()
+        taken.add(id(tensor))
+        return np.asarray(_Unlocked(view)).view(view.dtype)
+
+    for name, value in outputs.items():
+        arrays[name] = read(value) if type(value) in ARRAY_TYPES else map_tensors(read, value)
+    return arrays
 
 
 class _Unlocked:

@@ -8,54 +8,78 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
+from jax.extend.backend import get_compile_options
 from jaxlib import xla_client
 
 from jaxgraph.ir.graph import Graph
 
-
-class Restored:
-    """An executable from bytes, with as much of `jax.stages.Compiled` as jaxgraph uses."""
-
-    def __init__(self, content: bytes, device: Any) -> None:
-        self._device = device
-        self._loaded = device.client.deserialize_executable(
-            content, xla_client.DeviceList((device,))
-        )
-
-    def __call__(self, *arguments: Any) -> tuple[jax.Array, ...]:
-        arrays = jax.tree.leaves(arguments)
-        if absent := {i: x for i, x in enumerate(arrays) if not self._holds(x)}:
-            for i, array in jax.device_put(absent, self._device).items():
-                arrays[i] = array
-        results = self._loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
-        return tuple(shards[0] for shards in results)
-
-    def _holds(self, array: Any) -> bool:
-        return isinstance(array, jax.Array) and array.sharding.device_set == {self._device}
-
-    def as_text(self) -> str:
-        return self._loaded.hlo_modules()[0].to_string()
-
-    def memory_analysis(self) -> Any:
-        return self._loaded.get_compiled_memory_stats()
+# The calls that XLA resolves itself. JAX registers others, such as LAPACK's, only as it lowers.
+_FOREIGN_CALL = re.compile(
+    r'custom_call @"?(?!Sharding|LayoutConstraint|mhlo\.|xla\.sdy\.|__cudnn)'
+)
 
 
-def serialized(compiled: jax.stages.Compiled, device: Any) -> bytes | None:
+def serialized(lowered: jax.stages.Lowered, compiled: jax.stages.Compiled) -> bytes | None:
     """None if it cannot run without this process, or without constants that JAX passes to it."""
     executable: Any = compiled.runtime_executable()
     try:
-        count = len(executable.get_parameter_layouts())
-        is_closed = count == len(jax.tree.leaves(compiled.args_info))
-        return device.client.serialize_executable(executable) if is_closed else None
+        is_closed = len(executable.get_parameter_layouts()) == len(
+            jax.tree.leaves(compiled.args_info)
+        )
+        if is_closed and not _FOREIGN_CALL.search(lowered.as_text()):
+            return executable.client.serialize_executable(executable)
     except jax.errors.JaxRuntimeError:
-        return None
+        pass
+    return None
+
+
+def restored(
+    content: bytes, arguments: tuple[Any, ...], results: Sequence[Any], sharding: Any
+) -> jax.stages.Compiled:
+    """The object that a compilation gives, so that calls take JAX's own fast path.
+
+    `arguments` and `results` are `ShapeDtypeStruct`s.
+    """
+    from jax._src.interpreters.pxla import UnloadedMeshExecutable
+    from jax._src.stages import ArgInfo
+
+    def typed(each: Any) -> Any:
+        return jax.core.ShapedArray(each.shape, each.dtype)
+
+    (device,) = sharding.device_set
+    devices = xla_client.DeviceList((device,))
+    inputs, outputs = [*map(typed, jax.tree.leaves(arguments))], [*map(typed, results)]
+    executable = UnloadedMeshExecutable(
+        xla_executable=device.client.deserialize_executable(content, devices),
+        device_list=devices,
+        backend=device.client,
+        input_avals=inputs,
+        input_shardings=[sharding] * len(inputs),
+        output_avals=outputs,
+        output_shardings=[sharding] * len(outputs),
+        committed=True,
+        name="restored",
+        unordered_effects=[],
+        ordered_effects=[],
+        keepalive=[],
+        host_callbacks=[],
+        kept_var_idx=set(range(len(inputs))),
+        mut=None,
+        xla_in_layouts=[None] * len(inputs),
+        dispatch_in_layouts=[None] * len(inputs),
+        xla_out_layouts=[None] * len(outputs),
+        all_args_info=None,
+        pgle_profiler=None,
+    )
+    infos = jax.tree.map(lambda each: ArgInfo(typed(each), False), (arguments, {}))
+    return jax.stages.Compiled(executable.load(), [], infos, jax.tree.structure(tuple(results)))
 
 
 def key_of(graph: Graph, device: Any, *settings: Any) -> bytes:
@@ -65,7 +89,8 @@ def key_of(graph: Graph, device: Any, *settings: Any) -> bytes:
         device.device_kind,
         device.id,
         xla_client.get_topology_for_devices([device]).fingerprint(),  # has the CPU's features
-        os.environ.get("XLA_FLAGS"),
+        # XLA reads XLA_FLAGS once, so only it knows which are in force. JAX adds its own to them.
+        hashlib.sha256(get_compile_options(1, 1).SerializeAsString()).digest(),
         jax.config.jax_threefry_partitionable,  # type: ignore[attr-defined]
     )
     described = ascii((jax.__version__, jaxlib.__version__, platform, settings, *_lines(graph)))
@@ -91,5 +116,5 @@ def _lines(graph: Graph) -> Iterator[Any]:
 def _own_version() -> bytes:
     """The code that lowers a graph, which can change while the version's number does not."""
     root = Path(__file__).parent.parent
-    files = sorted(file for part in ("ops", "runtime") for file in (root / part).glob("*.py"))
+    files = sorted(file for part in ("ops", "runtime") for file in (root / part).rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -80,6 +80,8 @@ class RuleContext:
     # On a mesh: which of a weight's axes lie over which of the mesh's.
     weight_split: Callable[[Constant], Mapping[int, tuple[str, ...]]] | None = None
     why_no_cudnn: Callable[[], str | None] = lambda: "there is no GPU to compile for"
+    # For each input that is a state, the output that feeds it, both by position.
+    held: Mapping[int, int | None] = field(default_factory=dict)
 
     @property
     def is_faithful(self) -> bool:

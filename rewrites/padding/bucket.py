@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -50,15 +50,10 @@ class Bucket:
     def shape(self, sizes: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(self.capacity, sizes))
 
-    def holds(self, size_of: dims.SizeOf) -> bool:
-        """Whether a call's sizes are within the capacities, which were only sampled."""
-        fits = (size_of(each) <= capacity for each, capacity in list(self._capacities.items()))
-        return self.guards.hold(size_of) and all(fits)
-
-    def feed(self, size_of: dims.SizeOf) -> list[np.ndarray]:
-        """For the inputs that `pad` adds: the true sizes, and the tables, still to be padded."""
-        tables = [t.attrs["function"](*map(size_of, t.attrs["arguments"])) for t in self.tables]
-        return [np.array([size_of(each) for each in self.scalars] or [0], np.int64), *tables]
+    @property
+    def capacities(self) -> Mapping[Polynomial, int]:
+        """They were only sampled, so each call must be checked against them."""
+        return self._capacities
 
     def padding_share(self, graph: Graph, size_of: dims.SizeOf) -> float:
         """The share of the padded graph's arithmetic that a call of these sizes does not need."""

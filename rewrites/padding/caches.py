@@ -15,12 +15,11 @@ class Cache(NamedTuple):
 
     past: Value
     present: Value
-    axis: int
 
 
 def caches_of(graph: Graph) -> list[Cache]:
     outputs = set(graph.outputs)
-    found = (Cache(node.inputs[0], node.output, axis) for node, axis in _appends(graph))
+    found = (Cache(node.inputs[0], node.output) for node, _ in _appends(graph))
     return [each for each in found if each.past.producer is None and each.present in outputs]
 
 
@@ -33,9 +32,14 @@ def cache_lengths(graph: Graph) -> set[int]:
     return lengths - _costly(graph) if any(_dense_products(graph)) else set()
 
 
+def grown_lengths(graph: Graph) -> list[int]:
+    """The length of each tensor that is appended to, afterwards."""
+    return [node.output.shape[axis] for node, axis in _appends(graph)]
+
+
 def tie_masks(graph: Graph, dimensions: dims.Dimensions) -> None:
     """Guards that what is as long as a grown cache stays so, if only a slice says that it must."""
-    lengths = [node.output.shape[axis] for node, axis in _appends(graph)]
+    lengths = grown_lengths(graph)
     if own := cache_lengths(graph):
         for variable in set(dimensions.free) - own - _costly(graph):
             size = dimensions.variables[variable]

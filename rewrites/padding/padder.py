@@ -42,16 +42,29 @@ class _Pinned(Exception):
     """A dimension has become fixed, so what was padded before is out of date."""
 
 
-def pad(graph: Graph, dimensions: dims.Dimensions, ranges: Sequence[range]) -> tuple[Graph, Bucket]:
-    """The graph's inputs are followed by those of `Bucket.feed`."""
+def pad(
+    graph: Graph,
+    dimensions: dims.Dimensions,
+    ranges: Sequence[range],
+    held: Sequence[tuple[int | None, int]] = (),
+) -> tuple[Graph, Bucket]:
+    """The graph's inputs are followed by the true sizes, and then by the bucket's `tables`.
+
+    `held` has the position of each state among the inputs, if it is read, and of its next value.
+    """
+    fed_back = [(graph.inputs[i], graph.outputs[j]) for i, j in held if i is not None]
+    # What a prompt writes becomes a cache, which the next step needs with zeros for padding.
+    cleared = {j for i, j in held if i is None or 0 in map(dims.value_of, graph.inputs[i].shape)}
     while True:
         bucket, sizes_inputs = Bucket(dimensions, ranges), list[Value]()
         padder, caches = Padder(Graph(graph.ledger.copy()), bucket, sizes_inputs), caches_of(graph)
-        for past, present, axis in caches:  # with one capacity for both, it grows in place
-            bucket.reserve(past.shape[axis], bucket.capacity(present.shape[axis]))
-            bucket.zeroed_inputs.add(graph.inputs.index(past))
+        bucket.zeroed_inputs.update(graph.inputs.index(each.past) for each in caches)
+        # With one capacity for both, a tensor grows in the memory that it has.
+        for past, present in (*caches, *fed_back):
+            for old, new in zip(past.shape, present.shape, strict=False):
+                bucket.reserve(old, bucket.capacity(new))
         try:
-            padded = padder.copy(graph)
+            padded = padder.copy(graph, cleared=cleared)
         except _Pinned:
             continue
         bucket.input_shapes = [value.shape for value in padded.inputs[: len(graph.inputs)]]
@@ -83,8 +96,13 @@ class Padder(Builder):
         self.sized: set[Value] = set()  # the source's values that no input of its graph decides
         self.zeroed: set[Value] = set()  # the padded values whose padding is all zeros
 
-    def copy(self, source: Graph, results: Sequence[Shape] = ()) -> Graph:
-        """`results` are the shapes that the owner of a body expects of its first outputs."""
+    def copy(
+        self, source: Graph, results: Sequence[Shape] = (), cleared: Iterable[int] = ()
+    ) -> Graph:
+        """`results` are the shapes that the owner of a body expects of its first outputs.
+
+        The outputs at the positions `cleared` get zeros for padding.
+        """
         for value in source.inputs:
             self._define(value, self.graph.add_input(self.type_of(value)))
         if not self.is_body:
@@ -108,9 +126,14 @@ class Padder(Builder):
                     self._define(value, self.fit(result, value.shape))
         self._current = None
         shapes = [*results, *(value.shape for value in source.outputs[len(results) :])]
-        self.graph.outputs = [
-            self.fit(self[v], x) for v, x in zip(source.outputs, shapes, strict=True)
-        ]
+        outputs = [self.fit(self[v], x) for v, x in zip(source.outputs, shapes, strict=True)]
+        for i in sorted(cleared):
+            self._current = source.outputs[i].producer
+            outputs[i] = self.masked(
+                outputs[i], dict(enumerate(shapes[i])), np.zeros((), outputs[i].dtype)
+            )
+            self.zeroed.add(outputs[i])
+        self.graph.outputs = outputs
         return self.graph
 
     def body(self, source: Graph, results: Sequence[Shape]) -> Graph:

@@ -11,7 +11,7 @@ import pytest
 import jaxgraph
 import jaxgraph.backend
 from docs.generate import PINS
-from tests.buckets.support import poisoned, with_open_dimensions
+from tests.buckets.support import dimensions_of, poisoned, with_open_dimensions
 
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())
 ON_HOST, FAILING, EITHER_WAY = (
@@ -73,8 +73,7 @@ def test_with_open_dimensions(name, monkeypatch):
     with poisoned():
         CASES[name](None, strict=name not in ON_HOST)
     ((model, prepared),) = runs
-    (compilation,) = prepared._compiler._open.values()
-    pins = [x for x in compilation.buckets.dimensions() if x.reason and x.name.startswith("0.")]
+    pins = [x for x in dimensions_of(prepared._model) if x.reason and x.name.startswith("0.")]
     node, *others = model.graph.node
     if pins and not others and node.input[0] == model.graph.input[0].name:
         assert node.op_type in PINS or all("the size" in x.reason for x in pins), pins

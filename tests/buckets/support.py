@@ -7,8 +7,8 @@ import onnx
 
 import jaxgraph
 from jaxgraph import ir
-from jaxgraph.compiler import padding
 from jaxgraph.ir.types import is_float
+from jaxgraph.runtime import host_arrays
 from tests.graphs import compilations
 from tests.support import assert_same, oracle
 
@@ -20,7 +20,7 @@ def poison(shape, dtype):
 
 
 def poisoned():
-    return mock.patch.object(padding, "blank", poison)
+    return mock.patch.object(host_arrays, "blank", poison)
 
 
 def with_open_dimensions(model):
@@ -52,15 +52,16 @@ def agree_in_buckets(model, feeds, buckets, programs=1, tolerance=1e-5, terms=No
             assert_same_bits(outputs, loaded.run(feed, **options))
     dimensions = dimensions_of(loaded)
     assert programs is None or len(seen) == programs, "\n".join(map(str, dimensions))
-    for stage in buckets_of(loaded).stages.latest.values():
+    for stage in runner_of(loaded).stages:
         ir.verify(stage.imported.graph)
     return dimensions
 
 
-def buckets_of(model):
-    (compilation,) = model._compiler._open.values()
-    return compilation.buckets
+def runner_of(model):
+    (runner,) = model._runners.values()
+    return runner
 
 
 def dimensions_of(model):
-    return buckets_of(model).dimensions()
+    runner = runner_of(model)
+    return runner.compilation.buckets.dimensions(runner.calls)

@@ -13,7 +13,7 @@ import pytest
 
 import jaxgraph
 from jaxgraph.rewrites import Op, rule
-from tests.buckets.support import assert_same_bits, buckets_of
+from tests.buckets.support import assert_same_bits, runner_of
 from tests.graphs import compilations
 from tests.support import assert_same, floats, ints, oracle, parse
 
@@ -190,12 +190,12 @@ def test_threads_compile_each_bucket_once():
 
 
 def test_a_bounded_number_of_buckets_is_kept(monkeypatch):
-    monkeypatch.setattr("jaxgraph.compiler.buckets._BUCKETS_KEPT", 2)
+    monkeypatch.setattr("jaxgraph.compiler.plan_table._BUCKETS_KEPT", 2)
     model, kept = jaxgraph.load(ENCODER), []
     model.run(feed(3))
     for seq in (5, 9, 17):
         model.run(feed(seq))
-        kept += map(weakref.ref, buckets_of(model).stages.latest.values())
+        kept += map(weakref.ref, runner_of(model).stages)
     gc.collect()
     assert [stage() is not None for stage in kept] == [False, True, True]
     assert compiles_for(model.run, feed(5)) == [1]
@@ -234,7 +234,7 @@ def test_the_models_interface():
 
 
 def test_a_dimension_stays_open_beside_a_pinned_one_whose_imports_are_dropped(monkeypatch):
-    monkeypatch.setattr("jaxgraph.compiler.buckets._BUCKETS_KEPT", 1)
+    monkeypatch.setattr("jaxgraph.compiler.plan_table._BUCKETS_KEPT", 1)
     monkeypatch.setattr("jaxgraph.compiler.buckets._IMPORTS_KEPT", 2)
     proto = parse("g (float[b,n,n] x) => (y) { y = Det(x) }")
     model, counts = jaxgraph.load(proto), []

@@ -139,8 +139,8 @@ def alive():
     "case", [lambda i: feed(i + 1), lambda i: feed(9, kept=i + 1)], ids=["programs", "stages"]
 )
 def test_what_is_evicted_is_freed(case, monkeypatch):
-    monkeypatch.setattr("jaxgraph.compiler.driver._PROGRAMS_KEPT", 2)
-    monkeypatch.setattr("jaxgraph.compiler.stages._STAGES_KEPT", 2)
+    monkeypatch.setattr("jaxgraph.compiler.plan_table._FIRST_STAGES_KEPT", 2)
+    monkeypatch.setattr("jaxgraph.compiler.plan_table._LATER_STAGES_KEPT", 2)
     model, counts = jaxgraph.load(STAGED), []
     for i in range(7):
         model.run(case(i), buckets=False)
@@ -150,7 +150,7 @@ def test_what_is_evicted_is_freed(case, monkeypatch):
 
 
 def test_no_trace_outlives_its_program(monkeypatch):
-    monkeypatch.setattr("jaxgraph.compiler.driver._PROGRAMS_KEPT", 1)
+    monkeypatch.setattr("jaxgraph.compiler.plan_table._FIRST_STAGES_KEPT", 1)
     text = "g (float[3,N,5] x) => (y) { a = Softmax(x) b = MatMul(a, w) y = Clip(b, low) }"
     model, counts = jaxgraph.load(parse(text, w=floats(5, 2), low=np.float32(0))), []
     for rows in range(11, 15):

@@ -42,7 +42,7 @@ def test_showing_neither_compiles_nor_runs_nor_maps(monkeypatch):
     program = model.compile()
     for name in ("lower", "compile", "__call__"):
         monkeypatch.delattr(Executable, name)
-    monkeypatch.delattr("jaxgraph.compiler.compilation.build")
+    monkeypatch.delattr("jaxgraph.serving.runner.build")
     assert "1 NonZero" in Page(model).text
     assert "1 compiled so far" in Page(program).text
     assert "graph(" in Page(program.graph).text

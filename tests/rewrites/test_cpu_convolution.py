@@ -80,8 +80,7 @@ def test_batch_sizes_share_the_transformed_kernel():
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     loaded = jaxgraph.load(model)
     one, many = (
-        loaded.compile(dims={"batch": n}, target="cpu")._compilation.first.executable
-        for n in (1, 16)
+        loaded.compile(dims={"batch": n}, target="cpu")._runner.first.executable for n in (1, 16)
     )
     assert one.weights == many.weights
 

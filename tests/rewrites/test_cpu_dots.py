@@ -54,7 +54,7 @@ def test_a_tied_weight_is_kept_once(nodes, streamed):
     model = parse(text, w=W, zero=ints(0), one=ints(1), half=ints(256))
     program = agree(model, {"ids": ints(0, 7, 255), "x": floats(3, 512)}, target="cpu")
     assert ops(program).count("streamed_matmul") == streamed
-    assert len(program._compilation.first.executable.weights) == 1
+    assert len(program._runner.first.executable.weights) == 1
 
 
 def test_signatures_share_the_weight_and_its_first_layout_is_freed(tmp_path):
@@ -67,7 +67,7 @@ def test_signatures_share_the_weight_and_its_first_layout_is_freed(tmp_path):
         assert_same(model.run(feed, target="cpu"), oracle(PRODUCT, feed))
         stored += model.compile(
             feed, target="cpu"
-        )._compilation.first.executable._device_weights.values()
+        )._runner.first.executable._device_weights.values()
     assert stored[0] is stored[1] and first_layout() is None
 
 

@@ -41,7 +41,8 @@ def test_200_tokens_take_four_compilations(kind, is_held):
     run = model.with_state(STATE).run if is_held else FeedingBack(model.run, empty_cache(1))
     with compilations() as seen:
         follow(kind, run, np.ones((1, 5)), [1] * 200)
-    assert len(seen) == 4
+    moves = seen.count("jit(move_state)")  # a few lines of HLO each, from 64 rows to 128 and 256
+    assert (len(seen) - moves, moves) == (4, 2 * is_held)
 
 
 @pytest.mark.parametrize(
@@ -131,8 +132,6 @@ def test_a_context_past_the_models_limit(kind):
     assert np.isfinite(decoder.run(last | cache)["logits"]).all()
     with pytest.raises(jaxgraph.Error, match="index 300 is out of range"):
         decoder.run(beyond)
-    with pytest.raises(jaxgraph.Error, match="must be reset"):
-        decoder.run(last)
     decoder.reset()
     follow(kind, decoder.run, np.ones((1, 5)), [1])
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from jaxgraph.compiler.run import Caller
+from jaxgraph.serving.run import Caller
 from tests.graphs import compilations
 from tests.support import assert_same, floats, oracle, parse
 

@@ -7,7 +7,6 @@ accumulated, and with each paired tensor replaced by the first model's, for what
 from __future__ import annotations
 
 import collections
-import dataclasses
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,6 +16,7 @@ import numpy as np
 
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.signature import Signature
 from jaxgraph.debug.compare.pairing import Pair, behind_carriers, computed, pairs_of
 from jaxgraph.debug.compare.records import ModelComparison, TensorError
 from jaxgraph.debug.interpreter.def_use import DefUse, Key
@@ -25,6 +25,7 @@ from jaxgraph.debug.interpreter.trials import Bench, without_rules
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.types import TensorType, invert, is_float
 from jaxgraph.provenance.fates import module_of
+from jaxgraph.serving.runner import Runner
 
 Inputs = Mapping[str, Any]
 
@@ -143,7 +144,9 @@ def compare(
         _unpaired(second.def_use, (each.b for each in pairs)),
         tolerance,
         (first.compiler.source.files, second.compiler.source.files),
-        lambda: first.compiler.compile(types, dataclasses.replace(a[1], buckets=())),
+        lambda: Runner.of_program(
+            first.compiler, a[1], Signature(first.compiler.interface, types, {})
+        ),
     )
 
 

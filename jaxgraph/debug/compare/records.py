@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.ir.printer import printable
+from jaxgraph.serving.runner import Runner
 from jaxgraph.util import display
 from jaxgraph.util.atomic import ModelFiles, PathLike
 from jaxgraph.util.display import Tabular, counted, shortened
@@ -56,7 +56,7 @@ class ModelComparison(Tabular):
     unpaired_b: tuple[str, ...]
     tolerance: float
     _model_files: tuple[ModelFiles, ...] = field(compare=False)
-    _compile: Callable[[], Compilation] = field(compare=False)
+    _compile: Callable[[], Runner] = field(compare=False)
 
     @property
     def first_divergence(self) -> str | None:

@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.stages import Stage
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.debug import archive, tolerance
@@ -21,23 +20,24 @@ from jaxgraph.debug.interpreter.statistics import NonFiniteOrigin, nonfinite_ori
 from jaxgraph.debug.interpreter.stepping import Kernels, Keys, Layouts, Observation, on_host
 from jaxgraph.debug.interpreter.trials import Bench, without_rules
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.serving.runner import Runner
 from jaxgraph.util.atomic import PathLike
 
 
 def dump(
-    compilation: Compilation,
+    runner: Runner,
     inputs: Mapping[str, Any],
     pattern: str | None,
     op_type: str | None,
     save: PathLike | None,
 ) -> Dump:
-    options, stages = compilation.options, compilation.stages
-    def_use = DefUse(compilation.source.graph)
-    compilation.source.files.spare(save)
+    options, compiler = runner.options, runner.compiler
+    def_use = DefUse(runner.source.graph)
+    runner.source.files.spare(save)
     chosen = _choose(def_use, pattern, op_type)
     wanted = {name for node in chosen for name in (*node.inputs, *node.outputs)}
-    values = compilation.interface.accept(inputs)
-    bench = Bench(def_use, stages.dialect, values, Kernels(stages.store))
+    values = runner.interface.accept(inputs)
+    bench = Bench(def_use, compiler.dialect, values, Kernels(compiler.weights))
     saved: dict[Key, str] = {}
     drift: list[tolerance.Comparison] = []
 
@@ -60,7 +60,7 @@ def dump(
 
     with archive.writing(save) if save is not None else contextlib.nullcontext() as write:
         stepper = bench.stepper(options, measure=measure, after_stage=check)
-        outputs = compilation.execute(values, stepper)
+        outputs = runner.execute(values, stepper)
         stepper.see_all(outputs, outputs.values())
 
     observations, notes = stepper.observations, list[str]()
@@ -85,7 +85,7 @@ def dump(
         # An overflow inside a fused op shows only as the NaN that it leads to.
         inf = next(nonfinite_origins(def_use, unoptimized(), "infs"), None)
     notes += _nans_in_inputs(def_use, observations)
-    ledgers = [stage.imported.graph.ledger for stage in stages.latest.values()]
+    ledgers = [stage.imported.graph.ledger for stage in runner.stages]
     recorder = Recorder(def_use, observations, saved, ledgers)
     nodes = [recorder.node(*each) for each in def_use.executed(observations) if each[0] in chosen]
     return Dump(

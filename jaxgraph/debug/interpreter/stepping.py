@@ -17,7 +17,6 @@ import jax
 import numpy as np
 
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.run import Caller
 from jaxgraph.compiler.stages import Stage
 from jaxgraph.converters.fallback.host_loops import Body
 from jaxgraph.converters.reading.source import SourceNode
@@ -29,6 +28,7 @@ from jaxgraph.ops.cast import bit_width
 from jaxgraph.ops.registry import Array, is_random
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.serving.run import Caller
 
 HOST = "host"
 Keys = np.ndarray | None

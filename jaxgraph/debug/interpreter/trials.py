@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.compiler.buckets import Served
+from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.compiler.inputs import Interface
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.run import Caller, Run
 from jaxgraph.compiler.stages import Stages
 from jaxgraph.converters.dialect import Dialect
-from jaxgraph.converters.importing.frontier import Frontier, ImportedStage, types_of
+from jaxgraph.converters.importing.frontier import ImportedStage
 from jaxgraph.converters.reading.source import SourceGraph
 from jaxgraph.debug.interpreter.def_use import DefUse, Iteration, Key
 from jaxgraph.debug.interpreter.stepping import Kernels, Observation, Replayer, Stepper, on_host
@@ -23,16 +23,15 @@ from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.ledger import Application
 from jaxgraph.rewrites.pipeline import Selection
 from jaxgraph.runtime.executable import KeySequence
-from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.serving.run import Caller, Run
 
 
 class _TrialStages(Stages):
     """Counts rule applications through all stages, in the order in which a run reaches them."""
 
-    def __init__(
-        self, dialect: Dialect, options: Options, store: WeightStore, stop_after: int | None
-    ) -> None:
-        super().__init__(dialect, options, store, KeySequence(options.seed or 0), is_lazy=True)
+    def __init__(self, bench: Bench, options: Options, stop_after: int | None) -> None:
+        keys, store = KeySequence(options.seed or 0), bench.kernels.store
+        super().__init__(bench.def_use.graph, bench.dialect, options, store, keys, is_lazy=True)
         self._stop_after = stop_after
         self.graphs: list[Graph] = []
 
@@ -86,7 +85,7 @@ class Bench:
         return stepper
 
     def step(self, options: Options, stop_after: int | None = None, **hooks: Any) -> Trial:
-        stages = _TrialStages(self.dialect, options, self.kernels.store, stop_after)
+        stages = _TrialStages(self, options, stop_after)
         stepper = self.stepper(options, **hooks)
         outputs = self._run(stages, stepper)
         stepper.see_all(outputs, outputs.values())
@@ -95,15 +94,13 @@ class Bench:
 
     def compiled(self, options: Options) -> dict[str, Any]:
         """The outputs of the program as `compile` makes it."""
-        stages = _TrialStages(self.dialect, options, self.kernels.store, None)
+        stages = _TrialStages(self, options, None)
         return self._run(stages, Replayer(self.draws))
 
     def _run(self, stages: Stages, caller: Caller) -> dict[str, Any]:
-        types = types_of(self.inputs)
-        start = Frontier.of(self.def_use.graph, overridden=types)
-        results = Run(stages, caller).through(
-            Served(stages.get(start, types, {})), start, dict(self.inputs)
-        )
+        compilation = Compilation(stages, Interface(self.def_use.graph))
+        start = compilation.start(self.inputs)
+        results = Run(compilation, caller).through(start, dict(self.inputs))
         return dict(zip(start.outputs, map(on_host, results), strict=True))
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.report import log
+from jaxgraph.compiler.signature import Signature
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.debug import tolerance
 from jaxgraph.debug.interpreter.def_use import DefUse, Iteration
@@ -35,6 +35,7 @@ from jaxgraph.debug.verify.references import (
 )
 from jaxgraph.debug.verify.reproduction import reproducer
 from jaxgraph.errors import Error
+from jaxgraph.serving.runner import Runner
 from jaxgraph.util.display import counted
 
 _LIVE = (None, "onnxruntime", "unoptimized")
@@ -141,10 +142,10 @@ class _Inquiry:
         return self._verdict(outputs, "padding", node=node)
 
     def judge(self, given: dict[str, Any]) -> Verification:
-        compilation = self._compile(given)
-        options, actual = compilation.options, self._run(given)
+        runner = self._compile(given)
+        options, actual = runner.options, self._run(given)
         expected = saved.fitted(self._stored, actual) if self._stored else self._live[1]
-        own = tolerance.of_graphs([stage.imported.graph for stage in compilation.compiled_stages()])
+        own = tolerance.of_graphs([stage.imported.graph for stage in runner.compiled_stages()])
         floor = max(own, tolerance.of_options(options))
         outputs = self._compare(actual, expected, floor)
         if _all_ok(outputs):
@@ -258,9 +259,10 @@ class _Inquiry:
             verdict, keep_float32=(*options.keep_float32, *keep) if keep else ()
         )
 
-    def _compile(self, given: dict[str, Any]) -> Compilation:
+    def _compile(self, given: dict[str, Any]) -> Runner:
         compiler = self._compiler
-        return compiler.compile(compiler.signature(self._bench.inputs), compiler.options(given))
+        signature = Signature(compiler.interface, compiler.signature(self._bench.inputs), {})
+        return Runner.of_program(compiler, compiler.options(given), signature)
 
     def _run(self, given: dict[str, Any]) -> dict[str, Any]:
         outputs = self._compile(given).execute(self._bench.inputs, Replayer(self._bench.draws))

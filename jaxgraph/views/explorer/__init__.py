@@ -14,9 +14,9 @@ from typing import Any
 
 import jinja2
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.provenance.profile import Profile
+from jaxgraph.serving.runner import Runner
 from jaxgraph.util import atomic
 from jaxgraph.views.explorer.document import document
 
@@ -46,13 +46,13 @@ class Report:
 
 
 def report(
-    compilation: Compilation,
+    runner: Runner,
     path: atomic.PathLike | None,
     profile: Profile | None,
     comparison: ModelComparison | None = None,
 ) -> Report:
-    compilation.source.files.spare(path)
-    content = document(compilation, profile, comparison)
+    runner.source.files.spare(path)
+    content = document(runner, profile, comparison)
     html = render(content)
     if path is not None:
         atomic.write_text(path, html)

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
@@ -20,6 +19,7 @@ from jaxgraph.provenance.profile import Profile
 from jaxgraph.provenance.source_map import FATES, Kernel, SourceMap
 from jaxgraph.rewrites.pipeline import catalogue
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.serving.runner import Runner
 from jaxgraph.util.display import counted
 from jaxgraph.views.explorer import listings
 from jaxgraph.views.explorer.graph_data import graph_data
@@ -29,49 +29,46 @@ _TITLES = {"onnx": "ONNX", "ir": "Optimized IR", "stablehlo": "StableHLO", "hlo"
 
 
 def document(
-    compilation: Compilation, profile: Profile | None, comparison: ModelComparison | None = None
+    runner: Runner, profile: Profile | None, comparison: ModelComparison | None = None
 ) -> dict[str, Any]:
-    executables, source_map = _subject(compilation, profile)
+    executables, source_map = _subject(runner, profile)
     panes, reads = _compiled_lines(executables, source_map)
-    panes["onnx"] = list(listings.onnx_lines(compilation.source, source_map))
+    panes["onnx"] = list(listings.onnx_lines(runner.source, source_map))
 
     # The profiler may also report work that is no instruction of the HLO.
     timed = {kernel.name: kernel for kernel in profile.kernels} if profile else {}
     kernels: dict[str, Kernel] = {**source_map._kernels, **timed}
     numbers = _Numbers(source_map._nodes, kernels)
     rules = {rule for node in source_map.nodes() for rule in node.rules}
-    path = compilation.source.path
+    path = runner.source.path
     return {
         "title": printable(path.name) if path else "ONNX model",
         "summary": f"{counted(len(source_map._nodes), 'node')} in "
         f"{counted(len(source_map._kernels), f'{source_map.target} kernel')}",
-        "signature": ", ".join(
-            f"{printable(k)}: {type}" for k, type in compilation.signature().items()
-        ),
+        "signature": ", ".join(f"{printable(k)}: {type}" for k, type in runner.signature().items()),
         "jax": source_map.jax_version,
-        "notes": list(_notes(compilation)),
+        "notes": list(_notes(runner)),
         "profile": profile and {"runs": profile.runs, "wallSeconds": profile.wall_seconds},
         "fates": FATES,
         "rules": [[rule.name, rule.summary] for rule in catalogue() if rule.name in rules],
         "nodes": list(_nodes(source_map, executables, numbers)),
         "kernels": [_kernel(each, reads.get(each.name, ()), numbers) for each in kernels.values()],
         "panes": [_pane(name, panes[name], numbers) for name in _TITLES],
-        "graph": graph_data(compilation, lambda node: numbers.link(Link(tuple(node.symbols), ()))),
+        "graph": graph_data(runner, lambda node: numbers.link(Link(tuple(node.symbols), ()))),
         "errors": comparison and _errors(comparison, numbers),
         "links": [numbers.of_link(link) for link in numbers.links],
     }
 
 
-def _subject(
-    compilation: Compilation, profile: Profile | None
-) -> tuple[tuple[Executable, ...], SourceMap]:
-    executables = tuple(stage.executable for stage in compilation.compiled_stages())
+def _subject(runner: Runner, profile: Profile | None) -> tuple[tuple[Executable, ...], SourceMap]:
+    stages = runner.stages
+    executables = tuple(stage.executable for stage in runner.compiled_stages(stages))
     if profile is None:
-        return executables, compilation.source_map(executables)
+        return executables, runner.source_map(stages)
     if not isinstance(profile, Profile):
         raise Error(f"profile takes the result of program.profile(inputs), not {profile!r:.80}")
-    is_same_target = profile._map.target == compilation.options.target.name
-    if is_same_target and profile._map == compilation.source_map(executables):
+    is_same_target = profile._map.target == runner.options.target.name
+    if is_same_target and profile._map == runner.source_map(stages):
         return executables, profile._map
     raise Error(
         "the profile is of another program, or of other stages than this one ran last: "
@@ -189,12 +186,12 @@ def _pane(name: str, lines: Sequence[Line], numbers: _Numbers) -> dict[str, Any]
     }
 
 
-def _notes(compilation: Compilation) -> Iterator[str]:
-    if not compilation.options.symbols:
+def _notes(runner: Runner) -> Iterator[str]:
+    if not runner.options.symbols:
         yield "Compiled with symbols=False, so StableHLO and HLO have no links to the nodes."
-    if not compilation.options.target.can_run:
+    if not runner.options.target.can_run:
         yield "Compiled without autotuning, so a real card may pick other kernels."
-    if mesh := compilation.options.partitioning:
+    if mesh := runner.options.partitioning:
         yield f"Compiled for a mesh ({mesh}). XLA's shapes and times are those of one device."
-    if not compilation.first.is_last:
+    if not runner.first.is_last:
         yield "This program is compiled in stages. These are the ones that its runs have reached."

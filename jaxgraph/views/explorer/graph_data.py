@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.converters.reading.source import SourceGraph, SourceNode, with_subgraphs
 from jaxgraph.ir import dims
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType, compose
+from jaxgraph.serving.runner import Runner
 from jaxgraph.views.explorer import redaction
 
 
-def graph_data(compilation: Compilation, link_of: Callable[[SourceNode], int]) -> dict[str, Any]:
-    graph, numbers = compilation.source.graph, dict[str, int]()
+def graph_data(runner: Runner, link_of: Callable[[SourceNode], int]) -> dict[str, Any]:
+    graph, numbers = runner.source.graph, dict[str, int]()
 
     def numbered(names: Iterable[str]) -> list[int]:
         return [numbers.setdefault(name, len(numbers)) for name in names if name]
@@ -34,10 +34,10 @@ def graph_data(compilation: Compilation, link_of: Callable[[SourceNode], int]) -
         }
 
     vertices = list(map(vertex, _bodies_first(graph)))
-    inputs, outputs = numbered(compilation.interface.required), numbered(graph.outputs)
+    inputs, outputs = numbered(runner.interface.required), numbered(graph.outputs)
     constants = {k: x for each in with_subgraphs(graph) for k, x in each.constants.items()}
     types = {name: str(x.type) for name, x in constants.items() if hasattr(x, "type")}
-    types |= _types(compilation)
+    types |= _types(runner)
     tensors = [[printable(name), types.get(name, ""), name in constants] for name in numbers]
     return {"vertices": vertices, "tensors": tensors, "inputs": inputs, "outputs": outputs}
 
@@ -49,16 +49,16 @@ def _bodies_first(graph: SourceGraph) -> Iterable[SourceNode]:
         yield node
 
 
-def _types(compilation: Compilation) -> dict[str, str]:
+def _types(runner: Runner) -> dict[str, str]:
     """An open size is a `?`. Only the optimized graph knows the tensors of a body."""
     types = {}
-    for stage in compilation.stages.latest.values():
+    for stage in runner.stages:
         for node in stage.imported.graph.walk():
             for value in node.outputs:
                 for name, perm in value.tensors.items():
                     shape = compose(value.shape, perm) if perm else value.shape
                     types[name] = str(TensorType(value.dtype, shape))
-    for stage in compilation.stages.latest.values():
+    for stage in runner.stages:
         for name, type in stage.imported.types.items():
             sizes = ("?" if dims.is_open(size) else str(dims.value_of(size)) for size in type.shape)
             types[name] = f"{str(type).partition('[')[0]}[{','.join(sizes)}]"

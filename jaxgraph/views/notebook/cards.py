@@ -13,7 +13,6 @@ from typing import Any
 import jinja2
 from rich.filesize import decimal
 
-from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.converters.reading.source import walk
 from jaxgraph.debug.compare.records import ModelComparison
@@ -25,6 +24,7 @@ from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.comparison import Diff
 from jaxgraph.provenance.profile import Profile, Shares, TimedKernels
 from jaxgraph.provenance.source_map import Explanation, Explanations, Kernels, SourceMap
+from jaxgraph.serving.runner import Runner
 from jaxgraph.util.display import counted, shortened, tally
 from jaxgraph.views import tables
 from jaxgraph.views.tabular import Table
@@ -123,20 +123,20 @@ def _model(compiler: Compiler) -> Card:
 
 
 @card_of.register
-def _program(compilation: Compilation) -> Card:
-    options, stages = compilation.options, compilation.compiled_stages()
+def _program(runner: Runner) -> Card:
+    options, stages = runner.options, runner.compiled_stages()
     nodes = [node for stage in stages for node in stage.imported.graph.walk()]
     seconds = sum((Counter(stage.seconds) for stage in stages), Counter[str]())
     rules = [each.rule for stage in stages for each in stage.imported.graph.ledger.applications]
     on_host = [node.source.id for stage in stages for node in stage.imported.host_nodes]
     facts = {
-        "inputs": _typed(compilation.signature().items()),
-        "outputs": _outputs(compilation),
+        "inputs": _typed(runner.signature().items()),
+        "outputs": _outputs(runner),
         "mesh": str(options.partitioning or ""),
         "precision": options.precision or "",
         "IR": tally("op", [node.op for node in nodes if not node.is_constant], 12),
         "rules": tally("application", rules, 5),
-        "stages": "" if compilation.first.is_last else f"{len(stages)} compiled so far",
+        "stages": "" if runner.first.is_last else f"{len(stages)} compiled so far",
         "on the host": on_host,
         "compile time": ", ".join(f"{phase} {time:.2f} s" for phase, time in seconds.items()),
     }
@@ -144,12 +144,12 @@ def _program(compilation: Compilation) -> Card:
     return Card("Program", f"for {options.target.name}{limit}", facts=facts)
 
 
-def _outputs(compilation: Compilation) -> list[str]:
+def _outputs(runner: Runner) -> list[str]:
     """The outputs' names, with the types that the first stage decides."""
-    imported = compilation.first.imported
+    imported = runner.first.imported
     values = imported.graph.outputs
     types = {name: values[i].type for name, i in imported.results.items() if isinstance(i, int)}
-    names = compilation.source.graph.outputs
+    names = runner.source.graph.outputs
     return [f"{name}: {types[name]}" if name in types else name for name in names]
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgraph.compiler.buckets import Buckets, Served
-from jaxgraph.compiler.padding import Opens, Padding, cropped
+from jaxgraph.compiler.buckets import Request
+from jaxgraph.compiler.compilation import Compilation
+from jaxgraph.compiler.open_stage import Opens
+from jaxgraph.compiler.plan import Call
+from jaxgraph.compiler.plan_table import key_of
 from jaxgraph.compiler.report import log
-from jaxgraph.compiler.stages import Stage, Stages
+from jaxgraph.compiler.stages import Stage
 from jaxgraph.converters.fallback import host, host_loops
 from jaxgraph.converters.importing.context import Question
 from jaxgraph.converters.importing.frontier import (
@@ -28,10 +32,11 @@ from jaxgraph.converters.importing.frontier import (
 )
 from jaxgraph.converters.importing.index_checks import raise_if_failed
 from jaxgraph.converters.reading.source import SourceNode
-from jaxgraph.limits import exhaustion_as_error
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.buffers import wait_for
+from jaxgraph.runtime.executable import Dump
+from jaxgraph.runtime.host_arrays import cropped, padded
 from jaxgraph.runtime.sharded import readable
 
 
@@ -69,77 +74,90 @@ class Stopwatch(Caller):
         return outputs
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
-    stages: Stages
-    caller: Caller
-    reads_checks: bool = True  # which waits for each stage that has some
-    buckets: Buckets | None = None  # without them, each later stage is compiled for its sizes
+    """One call. `latest` gains each stage's `Call`, by its point in the model."""
 
-    @exhaustion_as_error
-    def through(self, served: Served, frontier: Frontier, values: dict[str, Data]) -> list[Data]:
-        """The frontier's outputs. `served` is its first stage."""
+    compilation: Compilation
+    caller: Caller
+    is_exact: bool = True  # whether the later stages are compiled for their sizes, or for buckets
+    reads_checks: bool = True  # which waits for each stage that has some
+    latest: dict[Hashable, Call] = field(default_factory=dict)
+    dump: Dump | None = None
+
+    def through(
+        self, frontier: Frontier, values: dict[str, Any], call: Call | None = None
+    ) -> list[Data]:
+        """The frontier's outputs. `call` is that of its first stage."""
         cause, answers = "", dict[Question, np.ndarray]()
+        call = call or self._find(frontier, values, {}, cause)
         while True:
-            imported, padding = served.stage.imported, served.padding
-            new = self._run_in_xla(served, values)
+            imported = call.plan.stage.imported
+            new = self._replay(call, values)
             for node in imported.host_nodes:
                 self._run_on_host(node, values)
                 cause = node.source.id
             if (rest := imported.rest) is None:
-                return [values[name] for name in frontier.outputs]
+                return [*map(values.__getitem__, frontier.outputs)]
             values = {name: values[name] for name in rest.inputs}
             cause = next((id for id, _ in new), cause)
             answers = {**{question: answers[question] for question in rest.asked}, **new}
-            if padding:
-                answers |= {(name, SIZES): x for name, x in padding.sizes.items() if name in values}
-            served = self._serve(rest, values, answers, cause, padding.opens if padding else None)
+            answers |= {(name, SIZES): x for name, x in call.size_results.items() if name in values}
+            call = self._find(rest, values, answers, cause, call.plan.opens)
 
-    def _serve(
+    def _find(
         self,
         frontier: Frontier,
-        values: dict[str, Data],
+        values: dict[str, Any],
         answers: Answers,
         cause: str,
         opens: Opens | None = None,
-    ) -> Served:
-        types = types_of(values)
-        served = self.buckets and self.buckets.serve(frontier, types, answers, cause, opens)
-        return served or Served(self.stages.get(frontier, types, answers, cause))
+    ) -> Call:
+        key = key_of(frontier, values, answers)
+        if call := self.compilation.plans.find(key, self.is_exact):
+            return call
+        request = Request(frontier, types_of(values), answers, cause, opens, dump=self.dump)
+        return self.compilation.plan(key, request, self.is_exact)
 
-    def _run_in_xla(self, served: Served, values: dict[str, Data]) -> Answers:
+    def _replay(self, call: Call, values: dict[str, Any]) -> Answers:
         """Adds the stage's results to `values`, and returns the deciding values."""
-        stage, padding = served
-        imported = stage.imported
-        arrays = [select(values.__getitem__, slot) for slot in imported.inputs]
+        self.latest[call.plan.point] = call
+        stage = call.plan.stage
+        imported, arrays = stage.imported, self._operands(call, values)
         if stage.is_empty:
-            outputs = tuple(arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs)
+            outputs = [arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs]
         else:
-            keys = self.stages.keys.next_keys() if stage.executable.is_random else None
-            outputs = self.caller.in_xla(stage, self._arguments(served, arrays), keys)
-        checks = imported.checks if self.reads_checks else {}
-        if checks or padding or not stage.is_last:
+            outputs = self._launch(call, arrays)
+        if self.reads_checks or call.crops or not stage.is_last:
             wait_for(outputs)
-        for index, reported in checks.items():
+        for index, reported in imported.checks.items() if self.reads_checks else ():
             raise_if_failed(reported, np.asarray(readable(outputs[index])))
-        if padding:
-            outputs = outputs if stage.is_empty else self._results(stage, padding, outputs)
-            values.update(padding.sizes)
-        values.update(imported.strings)
+        for index, true_part in call.crops:
+            outputs[index] = cropped(outputs[index], true_part)
+        values |= call.size_results
+        values |= imported.strings
         for name, result in imported.results.items():
-            values[name] = gather(result, outputs)
-        return {question: np.array(outputs[i]) for question, i in imported.questions.items()}
+            values[name] = outputs[result] if type(result) is int else gather(result, outputs)
+        answers = {}
+        for question, index in imported.questions.items():
+            answers[question] = np.array(outputs[index])
+        return answers
 
-    def _arguments(self, served: Served, arrays: list[Array]) -> list[Array]:
-        return served.padding.pad(arrays) if served.padding else arrays
+    def _operands(self, call: Call, values: dict[str, Any]) -> list[Array]:
+        arrays = []
+        for slot in call.plan.stage.imported.inputs:
+            arrays.append(select(values.__getitem__, slot) if slot[1] else values[slot[0]])
+        for index, capacity, with_zeros in call.plan.pads:
+            arrays[index] = padded(arrays[index], capacity, with_zeros)
+        return arrays + call.feed
 
-    def _results(
-        self, stage: Stage, padding: Padding, outputs: tuple[Array, ...]
-    ) -> tuple[Array, ...]:
-        return tuple(map(cropped, outputs, padding.true_shapes))
+    def _launch(self, call: Call, arrays: list[Array]) -> list[Array]:
+        stage = call.plan.stage
+        keys = self.compilation.stages.keys.next_keys() if stage.executable.is_random else None
+        return list(self.caller.in_xla(stage, arrays, keys))
 
-    def _run_on_host(self, node: HostNode, values: dict[str, Data]) -> None:
-        source, limits = node.source, self.stages.dialect.limits
+    def _run_on_host(self, node: HostNode, values: dict[str, Any]) -> None:
+        source, limits = node.source, self.compilation.stages.dialect.limits
 
         def read(name: str) -> Data:
             constant = node.constants.get(name)
@@ -150,8 +168,8 @@ class Run:
         def run_body(*arguments: Data) -> list[Data]:
             given = {**values, **dict(zip(source.subgraphs[0].inputs, arguments, strict=False))}
             inputs = {name: given[name] for name in node.body.inputs}
-            served = self._serve(node.body, inputs, {}, source.id)
-            wait_for(results := self.through(served, node.body, inputs))
+            call = self._find(node.body, inputs, {}, source.id)
+            wait_for(results := self.through(node.body, inputs, call))
             return results
 
         if source.subgraphs:

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgraph.compiler.alternatives import Alternative, alternatives
+from jaxgraph.compiler import examples
 from jaxgraph.compiler.compilation import Compilation
-from jaxgraph.compiler.options import Options, Trial
+from jaxgraph.compiler.driver import Compiler
+from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.signature import Signature
+from jaxgraph.converters.importing.frontier import types_of
 from jaxgraph.errors import Error
-from jaxgraph.ir.types import is_float
+from jaxgraph.ir.types import TensorType, is_float
+from jaxgraph.runtime.executable import KeySequence
+from jaxgraph.serving.runner import Runner
+from jaxgraph.tuning.alternatives import Alternative, alternatives
+from jaxgraph.tuning.trial import Trial
 from jaxgraph.util import progress
 
 Call = Callable[[], Mapping[str, Any]]
@@ -30,38 +38,74 @@ _CONFIDENCE = 2.6 * 1.253 * 1.483
 clock = time.perf_counter
 
 
-def tune(
-    options: Options, make: Callable[[Options, bool], Compilation], inputs: Mapping[str, Any]
-) -> Options:
-    """The options with the winners applied. `make` compiles, if not told to be lazy."""
+class Tuned(NamedTuple):
+    options: Options  # with the winners applied
+    trials: tuple[Trial, ...] = ()
+
+
+def tuned(
+    compiler: Compiler,
+    options: Options,
+    inputs: Mapping[str, Any],
+    signature: Signature | None = None,
+) -> Tuned:
+    """If the options ask for it, the tuner runs: once for them and a signature.
+
+    It times `inputs`, and makes up those of the signature that are only shapes, or left out.
+    """
+    if options.tune is None:
+        return Tuned(options)
+
+    def choose() -> Tuned:
+        compiler.require_support(options)
+        interface, types = compiler.interface, signature.types if signature else {}
+        shapes = interface.shapes_among(inputs)
+        given = {name: x for name, x in inputs.items() if name not in shapes}
+        shapes = {name: type.shape for name, type in types.items() if isinstance(type, TensorType)}
+        return _tune(
+            compiler, options, interface.accept(examples.complete(interface, shapes | given)[0])
+        )
+
+    return compiler.tunings.get((options, signature and tuple(signature.types.items())), choose)
+
+
+def _tune(compiler: Compiler, options: Options, inputs: Mapping[str, Any]) -> Tuned:
     assert options.tune is not None
     if not options.target.can_run or options.partitioning or options.dump:
         raise Error("tune needs one device that can run the model, and no dump_to")
     deadline, plain = clock() + options.tune, dataclasses.replace(options, tune=None)
-    first = make(plain, True).first
+    signature, cache = Signature(compiler.interface, types_of(inputs), {}), compiler.cache
+
+    def runner(options: Options, **settings: Any) -> Runner:
+        # All draw the same random numbers, and none of the user's series.
+        stages = compiler.stages(options, KeySequence(0), **settings)
+        made = Runner(compiler, options, Compilation(stages, compiler.interface), signature, True)
+        made.prepare()
+        return made
+
+    first = runner(plain, is_lazy=True).first
     key = b"tuning" + first.executable.key + ascii(plain.rules.disable).encode()
-    if options.cache and (stored := options.cache.read(key)):
+    if cache and (stored := cache.read(key)):
         trials = [Trial(**each) for each in json.loads(stored)]
     else:
 
         def program(chosen: Sequence[Alternative]) -> Call:
-            compilation = make(_applied(dataclasses.replace(plain, cache=None), chosen), False)
-            return lambda: compilation.run(inputs)
+            return functools.partial(runner(_applied(plain, chosen)).run, inputs)
 
         stages = [first]
         if not first.is_last:  # only a run shows the others
-            (whole := make(plain, False)).run(inputs)
+            (whole := runner(plain, cache=cache)).run(inputs)
             stages = whole.compiled_stages()
         graphs = [stage.imported.graph for stage in stages]
         fired = {each.rule for graph in graphs for each in graph.ledger.applications}
         ops = {node.op for graph in graphs for node in graph.walk()}
         candidates = [x for x in alternatives(options.target.platform) if x.changes(fired, ops)]
         trials = search(candidates, program, deadline, _tolerance(options))
-        if options.cache:
-            options.cache.write(key, json.dumps([vars(each) for each in trials]).encode())
+        if cache:
+            cache.write(key, json.dumps([vars(each) for each in trials]).encode())
     kept = {trial.name for trial in trials if trial.is_kept}
     chosen = [each for each in alternatives(options.target.platform) if each.name in kept]
-    return dataclasses.replace(_applied(plain, chosen), trials=tuple(trials))
+    return Tuned(_applied(plain, chosen), tuple(trials))
 
 
 def _applied(options: Options, chosen: Sequence[Alternative]) -> Options:
