@@ -69,7 +69,9 @@ def require_in_range(
         if (index := offender(known, lambda size: size)) is not None:
             raise Error(_complaint(kind, index, extent))
     elif constant := c.importer.known.for_sizes(indices):
-        # Such as positions, counted up to an open length. A guard checks them for each new size.
+        # Such as positions, counted up to an open length. Guards check them for each new size.
+        if (span := c.importer.known.span(indices)) and first <= span[0] and span[1] <= last:
+            return
         is_inside = c.decide(lambda size_of: offender(evaluate(constant(size_of)), size_of) is None)
         c.require(is_inside, "an index is out of range")
     elif c.importer.checks_indices:

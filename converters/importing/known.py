@@ -8,6 +8,7 @@ constant, but no stage has to wait for it.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -21,6 +22,8 @@ from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.folding import evaluate, recipes_for
 from jaxgraph.ops.open_shapes import has_dims
 from jaxgraph.ops.registry import OPS
+
+_DEEPEST_SPAN = 12  # ops
 
 
 class KnownValues:
@@ -67,6 +70,25 @@ class KnownValues:
         if elements is None or any(isinstance(x, shape_arithmetic.Formula) for x in elements.flat):
             return None
         return elements
+
+    def span(self, value: Value, depth: int = _DEEPEST_SPAN) -> tuple[int, int] | None:
+        """Bounds on a sized value that counts: for positions, `past` and `past + new - 1`."""
+        node, elements = value.producer, self.sizes(value)
+        if node is None or not depth or value.dtype != np.int64:
+            return None
+        if value in self._constants and (content := self.content(value)) is not None:
+            return (int(content.min()), int(content.max())) if content.size else None
+        if elements is not None and elements.size == 1:
+            return elements.item(), elements.item()
+        if node.op == "iota":
+            return 0, node.attrs["size"] - 1
+        if node.op not in ("reshape", "broadcast", "transpose", "cast", "add", "mul"):
+            return None
+        spans = [found for each in node.inputs if (found := self.span(each, depth - 1))]
+        if len(spans) < len(node.inputs) or any(low < 0 for low, _ in spans):
+            return None
+        combine = math.prod if node.op == "mul" else sum
+        return combine(low for low, _ in spans), combine(high for _, high in spans)
 
     def is_sized(self, value: Value) -> bool:
         return value in self._sized

@@ -60,7 +60,7 @@ class CallPlan:
     pads: tuple[Pad, ...]
     scalars: Positions | None  # the true sizes that a bucket reads
     tables: tuple[Table, ...]
-    crops: tuple[tuple[int, Positions], ...]
+    crops: tuple[tuple[int, Shape, Positions], ...]  # a result, its capacity and its true shape
     size_results: Mapping[str, tuple[Positions, Shape, np.dtype]]  # only shape arithmetic
     written_types: tuple[tuple[np.dtype, Positions], ...]  # each once: most caches are alike
     type_of_write: tuple[int, ...]
@@ -75,8 +75,9 @@ class CallPlan:
             feed.append(np.array([*map(read, self.scalars)] or [0], np.int64))
         for function, arguments, capacity in self.tables:
             feed.append(padded(function(*map(read, arguments)), capacity))
-        for index, shape in self.crops:
-            crops.append((index, tuple(map(slice, map(read, shape)))))
+        for index, capacity, positions in self.crops:
+            if (shape := tuple(map(read, positions))) != capacity:
+                crops.append((index, tuple(map(slice, shape))))
         for name, (elements, shape, dtype) in self.size_results.items():
             results[name] = np.array([*map(read, elements)], dtype).reshape(shape)
         types = [TensorType(dtype, map(read, shape)) for dtype, shape in self.written_types]
@@ -111,7 +112,7 @@ def plan_of(
             for node in bucket.tables
         ]
     crops = [
-        (i, writer.positions(type.shape))
+        (i, stage.imported.graph.outputs[i].shape, writer.positions(type.shape))
         for i, type in enumerate(outputs)
         if i not in held_results and _is_open(type) and not stage.is_empty
     ]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import hashlib
 import itertools
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,6 +60,27 @@ class Dump:
             }
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class _Named:
+    """Arguments that HLO knows by name. JAX would sort a dict in each call, and lose its order."""
+
+    def __init__(self, names: tuple[str, ...], arrays: Iterable[Array]) -> None:
+        self.names, self.arrays = names, tuple(arrays)
+
+    def by_name(self) -> dict[str, Array]:
+        return dict(zip(self.names, self.arrays, strict=True))
+
+    def tree_flatten(self) -> tuple[tuple[Array, ...], tuple[str, ...]]:
+        return self.arrays, self.names
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(k), x) for k, x in self.by_name().items()], self.names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], arrays: Iterable[Array]) -> _Named:
+        return cls(names, arrays)
+
+
 class Executable:
     """The jitted function takes `(weights, inputs, keys, state)`, all but the keys by name.
 
@@ -87,7 +107,7 @@ class Executable:
         self.weights = named_weights(graph)
         self.inputs = with_unique_names([(next(iter(v.tensors), "input"), v) for v in graph.inputs])
         self._xla_options, self._cache = xla_options or {}, cache if target.can_run else None
-        self._donated = [list(self.inputs)[i] for i in donated]
+        self._donated = tuple(map(list(self.inputs).__getitem__, donated))
         self.is_random = any(map(is_random, graph))
         self.input_shardings = [target.sharding] * len(self.inputs)
         self._replicated = target.sharding
@@ -125,13 +145,10 @@ class Executable:
         in_sections = platform == "cpu" and self._replicated.num_devices == 1 and not self._donated
 
         def function(
-            weights: dict[str, Array],
-            inputs: dict[str, Array],
-            keys: Array,
-            state: dict[str, Array],
+            weights: _Named, inputs: dict[str, Array], keys: Array, state: _Named | None
         ) -> Any:
-            inputs = inputs | state
-            arrays = {constant: weights[name] for name, constant in self.weights.items()}
+            inputs = inputs | state.by_name() if state else inputs
+            arrays = dict(zip(self.weights.values(), weights.arrays, strict=True))
             lowering = Lowering(arrays, self.scopes, platform, in_sections=in_sections)
             if keys is not None:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
@@ -148,23 +165,18 @@ class Executable:
             return jitted.lower(*self._abstract_arguments())
 
     def _abstract_arguments(self) -> tuple[Any, ...]:
-        weights = {
-            name: abstract(c.type, self.weight_sharding(c)) for name, c in self.weights.items()
-        }
+        weights = _Named(
+            tuple(self.weights),
+            [abstract(c.type, self.weight_sharding(c)) for c in self.weights.values()],
+        )
         types = (value.type for value in self.inputs.values())
         keys = abstract(_KEYS, self._replicated) if self.is_random else None
         return weights, *self._arguments(list(map(abstract, types, self.input_shardings)), keys)
 
     def _arguments(self, inputs: Sequence[Array], keys: Array) -> tuple[Any, ...]:
         named = dict(zip(self.inputs, inputs, strict=True))
-        if not (donated := self._donated):
-            return named, keys, {}
-        # JAX would sort a plain dict.
-        return (
-            named,
-            keys,
-            collections.OrderedDict(zip(donated, map(named.pop, donated), strict=True)),
-        )
+        state = _Named(self._donated, map(named.pop, self._donated)) if self._donated else None
+        return named, keys, state
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -243,21 +255,26 @@ class Executable:
         return self.lower().as_text(dialect="hlo", debug_info=True)
 
     @functools.cached_property
-    def _device_weights(self) -> dict[str, jax.Array]:
-        return {name: self._device_weight(weight) for name, weight in self.weights.items()}
+    def _device_weights(self) -> _Named:
+        return _Named(tuple(self.weights), map(self._device_weight, self.weights.values()))
 
     def _device_weight(self, weight: Constant) -> jax.Array:
         return self._store.get(weight, self.target.device)
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
         compiled, weights = self._compiled or self.compile(), self._device_weights
-        with _as_compiled():
-            try:
-                results = compiled(weights, *self._arguments(inputs, keys))
-            except (ValueError, TypeError) as error:  # an input lies elsewhere: too rare to check
-                if exhaustion(error):
-                    raise
-                results = compiled(weights, *self._arguments(self._placed(inputs), keys))
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            with jax.disable_jit(False):
+                return Executable.__call__(self, inputs, keys)
+        mode = jax.enable_x64.swap_local(True)  # as a context, it would be five calls more
+        try:
+            results = compiled(weights, *self._arguments(inputs, keys))
+        except (ValueError, TypeError) as error:  # an input lies elsewhere: too rare to check for
+            if exhaustion(error):
+                raise
+            results = compiled(weights, *self._arguments(self._placed(inputs), keys))
+        finally:
+            jax.enable_x64.set_local(mode)
         if not self._has_run:  # if its buffers do not fit the device, this is where it shows
             buffers.wait_for(results)
             self._has_run = True
@@ -268,18 +285,13 @@ class Executable:
         compiled, weights = self.compile(), self._device_weights
         named, *rest = self._arguments([None, *others], None)
         first = next(iter(named))
-        with _as_compiled():
+        with onnx_semantics():
             return [compiled(weights, named | {first: x}, *rest)[0] for x in firsts]
 
     def _placed(self, inputs: Sequence[Array]) -> list[Array]:
         return [
             _place(*each) for each in zip(self.inputs, inputs, self.input_shardings, strict=True)
         ]
-
-
-def _as_compiled() -> contextlib.AbstractContextManager[Any]:
-    """A call needs 64-bit types and `jit`, whatever the user has configured."""
-    return onnx_semantics() if jax.config.jax_disable_jit else jax.enable_x64(True)  # type: ignore[attr-defined]
 
 
 def _place(name: str, array: Array, sharding: jax.sharding.Sharding) -> Array:

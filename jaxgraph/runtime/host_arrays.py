@@ -37,10 +37,6 @@ def blank(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return np.zeros(shape, dtype)
 
 
-def cropped(array: Array, true_part: tuple[slice, ...]) -> Array:
-    return array if true_part == tuple(map(slice, array.shape)) else np.asarray(array)[true_part]
-
-
 def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list):
         return [map_tensors(function, item) for item in value]
@@ -52,25 +48,22 @@ def copied(tensor: Any) -> np.ndarray:
 
 
 def to_numpy(outputs: Mapping[str, Any], may_take: bool) -> dict[str, Any]:
-    """Writable arrays. With `may_take` they are one XLA call's results, which nothing else uses.
+    """Writable arrays. With `may_take` they are the results of one call on one device.
 
     XLA gives each result a buffer of its own, even one that equals an argument or another result.
     So a large one's memory is taken over, but only once: two ONNX outputs may be one result.
     """
     taken, arrays = set[int](), {}
-
-    def read(tensor: Any) -> np.ndarray:
-        if type(tensor) is not ArrayImpl:
-            return np.array(tensor, order="C")
-        if not may_take or tensor.sharding.num_devices > 1 or id(tensor) in taken:
-            return copied(tensor)
-        if (view := np.asarray(tensor)).nbytes < _WORTH_TAKING:
-            return view.copy()
-        taken.add(id(tensor))
-        return np.asarray(_Unlocked(view)).view(view.dtype)
-
     for name, value in outputs.items():
-        arrays[name] = read(value) if type(value) in ARRAY_TYPES else map_tensors(read, value)
+        if type(value) is np.ndarray:
+            arrays[name] = value.copy()
+        elif type(value) is not ArrayImpl or not may_take or id(value) in taken:
+            arrays[name] = map_tensors(copied, value)
+        elif (view := np.asarray(value)).nbytes < _WORTH_TAKING:
+            arrays[name] = view.copy()
+        else:
+            taken.add(id(value))
+            arrays[name] = np.asarray(_Unlocked(view)).view(view.dtype)
     return arrays
 
 
@@ -84,5 +77,5 @@ class _Unlocked:
             "shape": view.shape,
             "strides": view.strides,
             "typestr": f"|V{view.itemsize}",
-            "data": (view.ctypes.data, False),
+            "data": (view.__array_interface__["data"][0], False),
         }

@@ -36,7 +36,7 @@ from jaxgraph.ops.folding import evaluate
 from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.executable import Dump
-from jaxgraph.runtime.host_arrays import cropped, padded
+from jaxgraph.runtime.host_arrays import padded
 from jaxgraph.runtime.sharded import readable
 
 
@@ -131,9 +131,12 @@ class Run:
         if self.reads_checks or call.crops or not stage.is_last:
             wait_for(outputs)
         for index, reported in imported.checks.items() if self.reads_checks else ():
-            raise_if_failed(reported, np.asarray(readable(outputs[index])))
+            is_sharded = self.compilation.stages.options.partitioning
+            raise_if_failed(
+                reported, np.asarray(readable(outputs[index]) if is_sharded else outputs[index])
+            )
         for index, true_part in call.crops:
-            outputs[index] = cropped(outputs[index], true_part)
+            outputs[index] = np.asarray(outputs[index])[true_part]
         values |= call.size_results
         values |= imported.strings
         for name, result in imported.results.items():

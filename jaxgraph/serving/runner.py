@@ -79,7 +79,9 @@ class Runner(ProcessLocal):
         with exhaustion_as_error:
             start, call = self.begin(values := self.accept(inputs))
             outputs = self.finish(self.start_run(Run), start, call, values)
-            return host_arrays.to_numpy(outputs, may_take=call.plan.stage.is_last)
+            return host_arrays.to_numpy(
+                outputs, call.plan.stage.is_last and not self.options.partitioning
+            )
 
     def launch(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
         """The outputs on the device, without waiting for them."""

@@ -65,9 +65,7 @@ def test_signatures_share_the_weight_and_its_first_layout_is_freed(tmp_path):
     for rows in (2, 200):
         feed = {"x": floats(rows, 512)}
         assert_same(model.run(feed, target="cpu"), oracle(PRODUCT, feed))
-        stored += model.compile(
-            feed, target="cpu"
-        )._runner.first.executable._device_weights.values()
+        stored += model.compile(feed, target="cpu")._runner.first.executable._device_weights.arrays
     assert stored[0] is stored[1] and first_layout() is None
 
 

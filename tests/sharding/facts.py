@@ -18,5 +18,5 @@ def collectives(program):
 
 def shares(program):
     """Into how many parts the devices have divided each weight, by its first initializer."""
-    weights = program._runner.first.executable._device_weights
+    weights = program._runner.first.executable._device_weights.by_name()
     return {name: x.size // x.addressable_shards[0].data.size for name, x in weights.items()}
