@@ -26,6 +26,7 @@ MAKERS = {
     "smollm2-fp16": ort_tools.build_smollm2,
     "smollm2-fp32": ort_tools.build_smollm2,
     "smollm2-int4": ort_tools.build_smollm2,
+    "smollm2-int4-cuda": ort_tools.build_smollm2,
     "smollm2-int8": ort_tools.quantize_smollm2,
     "smollm2-optimum": ort_tools.export_with_optimum,
     "whisper": ort_tools.export_with_optimum,

@@ -50,8 +50,9 @@ def quantize_resnet(name: str, path: Path, in_float: Collection[str] = ()) -> No
 
 def build_smollm2(name: str, path: Path) -> None:
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-    precision = name.partition("-")[2]
-    model = ["-m", zoo.SMOLLM2, "-p", precision, "-e", "cuda" if precision == "fp16" else "cpu"]
+    precision = name.split("-")[1]
+    provider = "cuda" if name.endswith(("fp16", "cuda")) else "cpu"
+    model = ["-m", zoo.SMOLLM2, "-p", precision, "-e", provider]
     with tempfile.TemporaryDirectory() as cache:
         folders = ["-o", str(path.parent), "-c", cache]
         subprocess.run(
