@@ -1,4 +1,4 @@
-"""ResNet-50, BERT-base, distilgpt2 and a cached decoder in plain PyTorch, with seeded weights."""
+"""ResNet-50, BERT-base and distilgpt2 in plain PyTorch, with seeded weights."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-from benchmarks import decoder
 
 
 @dataclass(frozen=True)
@@ -156,38 +154,6 @@ class Gpt2(Transformer):
         return functional.linear(self.norm(x), self.words.weight).float()
 
 
-class Decoder(nn.Module):
-    """One step of `benchmarks.decoder`. Its cache has a fixed size, as CUDA graphs need."""
-
-    def __init__(self, config: decoder.Config) -> None:
-        super().__init__()
-        self.config = config
-        for name, array in decoder.weights(config).items():
-            matrix = torch.from_numpy(array)
-            self.register_parameter(name, nn.Parameter(matrix, requires_grad=False))
-
-    def empty_cache(self) -> list[Tensor]:
-        shape = (1, self.config.heads, self.config.positions, decoder.HEAD_SIZE)
-        return [self.words.new_zeros(shape) for _ in range(2 * self.config.layers)]
-
-    def forward(self, token: Tensor, position: Tensor, cache: list[Tensor]) -> Tensor:
-        x, width = self.words[token] + self.positions[position], [self.config.width]
-        seen = (torch.arange(self.config.positions, device=x.device) <= position)[None]
-        for i in range(self.config.layers):
-            a, keys, values = functional.layer_norm(x, width), cache[2 * i], cache[2 * i + 1]
-            q, k, v = (
-                (a @ getattr(self, f"{name}{i}")).view(1, -1, 1, decoder.HEAD_SIZE)
-                for name in ("query", "key", "value")
-            )
-            keys.index_copy_(2, position, k)
-            values.index_copy_(2, position, v)
-            y = functional.scaled_dot_product_attention(q, keys, values, seen)
-            x = x + y.reshape(x.shape) @ getattr(self, f"output{i}")
-            up = functional.layer_norm(x, width) @ getattr(self, f"up{i}")
-            x = x + functional.gelu(up, approximate="tanh") @ getattr(self, f"down{i}")
-        return functional.linear(functional.layer_norm(x, width), self.words).float()
-
-
 _SMALL_TRANSFORMER = TransformerConfig(1, 100, 16, width=32, heads=2, tokens=8)
 
 # name -> the class, its published configuration, and a small one
@@ -195,7 +161,6 @@ _NETWORKS = {
     "resnet50": (ResNet, ResNetConfig(), ResNetConfig((1, 1), width=8, classes=10, pixels=32)),
     "bert": (Bert, TransformerConfig(12, 28996, 512), _SMALL_TRANSFORMER),
     "distilgpt2": (Gpt2, TransformerConfig(6, 50257, 1024), _SMALL_TRANSFORMER),
-    "decoder": (Decoder, decoder.Config(), decoder.SMALL),
 }
 
 

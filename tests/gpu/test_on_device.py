@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import jaxgraph
-from benchmarks import decoder, generation
+from benchmarks import generation, llama
 from tests.gpu_hlo import attention_masks
 from tests.provenance.networks import looping, residual, transformer
+from tests.state import decoders
 from tests.support import assert_same, floats, one_node, oracle, parse, reference_session
 
 # The norm of the error over that of the result: a few roundings to 24, 11 or 8 bits.
@@ -89,14 +90,24 @@ def test_one_bucket_serves_several_lengths(target, mask, is_causal, expected):
 
 
 def test_state_follows_a_loop_that_feeds_the_cache_back(target):
-    proto = decoder.model(decoder.SMALL)
-    model, tokens = jaxgraph.load(proto), np.random.default_rng(0).integers(100, size=(1, 8))
+    proto = decoders.spelled_out()
     for precision in {"highest", "bfloat16"}.intersection(precisions(target)):
-        stateful = model.with_state(generation.STATE, target=target, precision=precision)
-        ours = generation.Conversation(stateful.run, model.inputs)
-        theirs = generation.FeedingBack(reference_session(proto), model.inputs)
-        for step in np.split(tokens, range(5, 8), axis=1):
-            assert_near({"logits": ours.step(step)}, {"logits": theirs.step(step)}, precision)
+        ours = jaxgraph.load(proto).with_state(decoders.STATE, target=target, precision=precision)
+        theirs = decoders.FeedingBack(reference_session(proto), decoders.empty_cache(1))
+        for feed in decoders.steps(proto, [[1] * 5], [1, 1, 1]):
+            assert_near(ours.run(feed), theirs(feed), precision)
+
+
+@pytest.mark.parametrize("weights", llama.PRECISIONS)
+def test_the_model_builders_decoders(target, weights):
+    proto = llama.model(llama.SMALL, weights)
+    model, tokens = jaxgraph.load(proto), np.random.default_rng(0).integers(100, size=(1, 8))
+    stateful = model.with_state(generation.STATE, target=target)
+    ours = generation.Conversation(stateful.run, model.inputs)
+    theirs = generation.FeedingBack(reference_session(proto), model.inputs)
+    for step in np.split(tokens, range(5, 8), axis=1):
+        actual, expected = ({"logits": x.step(step).astype(np.float32)} for x in (ours, theirs))
+        assert_near(actual, expected, "float16")
 
 
 def profiled(model, feed, target):
