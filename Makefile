@@ -2,16 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test,models,lint
+# The versions to install. `CONSTRAINTS=` takes the newest.
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 EXPORT_VENV ?= .venv-export
 OPTIMUM_VENV ?= .venv-optimum
 KERAS_VENV ?= .venv-keras
 
 comma := ,
+INSTALL := install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
 BASE := $(VENV)/.installed
 FULL := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo environment test test-notebooks test-gpu lint docs models test-models benchmark
+.PHONY: demo environment test test-notebooks test-gpu lint docs constraints models test-models \
+	benchmark
 
 demo: $(BASE)
 	$(BIN)/jaxgraph demo
@@ -37,6 +41,11 @@ lint: $(FULL)
 docs: $(FULL)
 	$(BIN)/python docs/generate.py
 
+# Records the environments that .ci/run has tested.
+constraints:
+	$(PYTHON) .ci/versions.py tested .venv-3.11/bin/python .venv-3.12/bin/python >constraints.new
+	mv constraints.new constraints.txt
+
 models: $(EXPORT_VENV)/.installed $(OPTIMUM_VENV)/.installed $(KERAS_VENV)/.installed
 	PATH="$(abspath $(OPTIMUM_VENV))/bin:$$PATH" KERAS_PYTHON=$(KERAS_VENV)/bin/python \
 		$(EXPORT_VENV)/bin/python -m benchmarks.export $(MODELS)
@@ -46,7 +55,7 @@ test-models: $(FULL) models
 	$(OPTIMUM_VENV)/bin/python -m benchmarks.optimum_generate
 
 benchmark: $(FULL) models
-	$(BIN)/pip install --quiet openvino
+	$(BIN)/pip $(INSTALL) openvino
 	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" \
 		buckets index_checks dots startup symbols scale growth load debugging explorer \
 		decoding op_families quantization_errors restart trees tuning; do \
@@ -55,20 +64,21 @@ benchmark: $(FULL) models
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(BASE): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+$(BASE): pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(BIN)/pip $(INSTALL) --editable .
 	touch $@
 
-$(FULL): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+$(FULL): pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(BIN)/pip $(INSTALL) --editable ".[$(EXTRAS)]"
 	touch $@ $(BASE)
 
 # PyTorch only exports the models, so it has an environment of its own.
-$(EXPORT_VENV)/.installed: benchmarks/requirements.txt
+$(EXPORT_VENV)/.installed: benchmarks/requirements.txt $(CONSTRAINTS)
 	$(PYTHON) -m venv $(EXPORT_VENV)
-	$(EXPORT_VENV)/bin/pip install --quiet --requirement $<
+	$(EXPORT_VENV)/bin/pip $(INSTALL) --requirement $<
 	touch $@
 
+# These two need older releases of some packages than the constraints name.
 $(OPTIMUM_VENV)/.installed: benchmarks/requirements-optimum.txt pyproject.toml
 	$(PYTHON) -m venv $(OPTIMUM_VENV)
 	$(OPTIMUM_VENV)/bin/pip install --quiet --requirement $< --editable .

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-from flax import nnx
 
 from jaxgraph.errors import Error
 from jaxgraph.interop.jax_function import PureFunction
+from jaxgraph.util.extras import import_extra
+
+if TYPE_CHECKING:
+    from flax import nnx
+else:
+    nnx = import_extra("flax.nnx", built_on="jax")
 
 
 class OnnxModule(nnx.Module):

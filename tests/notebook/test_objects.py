@@ -152,5 +152,5 @@ def test_a_broken_extra_is_not_called_missing(monkeypatch, tmp_path):
     (tmp_path / "pandas.py").write_text("import a_part_of_pandas")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "pandas", raising=False)
-    with pytest.raises(jaxgraph.Error, match=r"pandas cannot be imported.*a_part_of_pandas"):
+    with pytest.raises(jaxgraph.Error, match=r"pandas \S+ cannot be imported.*a_part_of_pandas"):
         kernels.to_pandas()
