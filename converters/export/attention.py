@@ -7,6 +7,7 @@ import numpy as np
 from jaxgraph.converters.export.layers import swapped
 from jaxgraph.converters.export.registry import FUSED_OPSET, Emitter, exports
 from jaxgraph.ir.graph import Value
+from jaxgraph.ops.attention import factor_for_queries
 
 
 def _has_fused_op(e: Emitter, x: Value) -> bool:
@@ -25,10 +26,14 @@ def attention(
     scale: float,
     softcap: float = 0.0,
     zero_masked_rows: bool = False,
+    zero_nan_rows: bool = False,
+    query_scale: float = 1.0,
 ) -> Value:
+    if (early := factor_for_queries(query_scale, q.dtype)) != 1:
+        q, scale = e.mul(q, early), scale / early
     # ONNX's op turns a row that is all masked into zeros, which a plain softmax does not.
     masks_alike = bias is None or (zero_masked_rows and bias.dtype == q.dtype)
-    masks_alike &= visible is None
+    masks_alike &= visible is None and not zero_nan_rows
     if _has_fused_op(e, q) and masks_alike and scale > 0 and softcap >= 0 and k.type.size:
         mask = bias and e.expanded(bias, (*bias.shape[:-2], q.shape[2], k.shape[2]))
         cap = float(softcap) or None
@@ -42,6 +47,8 @@ def attention(
         scores = e.where(visible, scores, 0)
     bias = bias and e.as_type(bias, scores.dtype)
     weights = e.softmax(e.add(scores, bias) if bias else scores, axes=[3])
+    if zero_nan_rows:
+        weights = e.where(e.is_nan(weights), 0, weights)
     y = _grouped_matmul(e, e.as_type(weights, v.dtype), v)
     if bias and zero_masked_rows:
         highest = e.reduce_max(bias, axes=range(bias.rank)[-1:], keepdims=True)

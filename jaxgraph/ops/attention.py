@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgraph.ir.dims import same
@@ -35,6 +37,8 @@ def attention(
     scale: float,
     softcap: float = 0.0,
     zero_masked_rows: bool = False,
+    zero_nan_rows: bool = False,
+    query_scale: float = 1.0,
     float32_result: bool = False,
     stores_scores: bool = False,
 ) -> Array:
@@ -44,6 +48,8 @@ def attention(
     share a group. `bias`, of any float type, broadcasts to [batch, heads, queries, keys]. A softcap
     of 0 is none. A row of `bias` that is all -inf gives NaN, or with `zero_masked_rows` zeros.
     Where `visible`, which broadcasts too, is false, a score counts as 0 before the bias is added.
+    `zero_nan_rows` makes zeros of the softmax's NaNs, whatever their cause. `query_scale` is the
+    part of `scale` that the model applies before the product, which could otherwise overflow.
     """
     require_one_type(q, k, v)
     batch, heads, queries, size = q.shape
@@ -51,6 +57,8 @@ def attention(
     # The heads of a group become rows of one matrix, so that k and v are never repeated.
     rows = (batch, groups, heads // groups * queries)
     wide = jnp.promote_types(q.dtype, jnp.float32)
+    if (early := factor_for_queries(query_scale, q.dtype)) != 1:
+        q, scale = q * early, scale / early
     scores = jnp.einsum("bgqd,bgkd->bgqk", q.reshape(*rows, size), k, preferred_element_type=wide)
     if stores_scores:
         scores = lax.optimization_barrier(scores)
@@ -67,10 +75,19 @@ def attention(
             bias = jnp.where(masked, 0, bias)  # a NaN here would reach the gradient
         scores += jnp.broadcast_to(bias.astype(wide), scores.shape)
     weights = softmax(scores, axes=(3,)).astype(v.dtype).reshape(*rows, keys)
+    if zero_nan_rows:
+        weights = lax.select(jnp.isnan(weights), jnp.zeros_like(weights), weights)
     result = wide if float32_result else None
     y = jnp.einsum("bgqk,bgkd->bgqd", weights, v, preferred_element_type=result)
     y = y.reshape(batch, heads, queries, v.shape[3])
     return y if masked is None else jnp.where(masked, 0, y)
+
+
+def factor_for_queries(query_scale: float, dtype: np.dtype) -> float:
+    """What keeps q kᵀ in range. Float16's always is, and a power of two does not round bfloat16."""
+    if dtype == np.float16:
+        return 1.0
+    return 2.0 ** math.floor(math.log2(query_scale)) if dtype.itemsize == 2 else query_scale
 
 
 @portable_op(axes=lambda *shapes, interleaved: aligned(*(each[:-1] for each in shapes)))

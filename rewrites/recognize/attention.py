@@ -1,14 +1,14 @@
 """Attention, as exporters spell it out.
 
-A guard that makes zeros of the softmax's NaNs is kept for the rows that are masked whole, which is
-what it is there for. A row that is NaN for another reason stays NaN. To keep the guard on the
-probabilities would cut XLA's one CPU kernel for attention into three. With
-`precision="highest"` such an attention stays as the model spells it.
+A guard that makes zeros of the softmax's NaNs becomes `zero_nan_rows`. The rows that are masked
+whole, which it is there for, are also zeroed apart, so that they put no NaN in a gradient.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,11 @@ from jaxgraph.ir.types import compose
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.engine.helpers import is_moderate, made_by, reshaped, scaling
 from jaxgraph.rewrites.engine.pattern import Op
-from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
+from jaxgraph.rewrites.engine.rules import HALF_TYPES, Declined, Outcome, RuleContext, rule
 from jaxgraph.rewrites.recognize.attention_path import read_probabilities, read_scores, regroups
+
+# In float32, adding a mask below this rounds a score by at most 2**-14.
+_SMALL_MASK = 2.0**11
 
 
 @rule(Op("matmul", "probabilities", "v"), exact=False)
@@ -49,15 +52,22 @@ def recognize_attention(
         return Declined("the operands broadcast in another way than grouped heads do")
     if context.is_faithful and guard is not None:
         return Declined('"highest" keeps the guard that makes zeros of all NaNs')
-    if context.is_faithful and sum(node.op == "add" for node, _ in scores.masks) > 1:
+    added = [node.inputs[1 - position] for node, position in scores.masks if node.op == "add"]
+    if context.is_faithful and len(added) > 1:
         return Declined('"highest" adds the masks to the scores one by one')
+    if context.precision not in HALF_TYPES and _may_cancel(added):
+        return Declined("its masks may cancel, so they are added to the scores one by one")
 
     q, q_scale = _unscaled(q, context)
     turned, turned_scale = _unscaled(turned, context)
     k, k_scale = _unscaled(_keys(b, turned), context)
+    early = q_scale * turned_scale * k_scale
+    extras: dict[str, Any] = {"query_scale": early} if early < 1 else {}
+    if guard is not None:
+        extras["zero_nan_rows"] = True
     bias = _bias(b, scores.masks)
     masked = None
-    if guard is not None and bias is not None and not _is_finite(bias):
+    if guard is not None and bias is not None and not _always(bias, np.isfinite):
         bias, masked = _without_masked_rows(b, bias, like=guard.inputs[0].producer)
     b.symbols = tuple(id for n, _ in scores.masks if n.op == "where" for id in n.symbols.working)
     y = b.attention(
@@ -66,9 +76,10 @@ def recognize_attention(
         reshaped(b, v, (batch, heads // share, *v.shape[-2:])),
         bias,
         _visible(b, scores.masks),
-        scale=scores.scale * q_scale * turned_scale * k_scale,
+        scale=scores.scale * early,
         softcap=scores.softcap,
         zero_masked_rows=False,
+        **extras,
     )
     if masked is not None:
         y = b.where(masked, 0, y, like=guard)
@@ -101,10 +112,19 @@ def _visible(b: Builder, masks: list[tuple[Node, int]]) -> Value | None:
     return visible
 
 
-def _is_finite(bias: Value) -> bool:
-    """Whether the bias is known to be, which saves a search for rows that are masked whole."""
-    choices = where.inputs[1:] if (where := made_by(bias, "where")) else [bias]
-    return all(x.literal is not None and np.isfinite(x.literal).all() for x in choices)
+def _may_cancel(masks: list[Value]) -> bool:
+    """Whether one may round a score away, and another then take the sum back to near 0."""
+    high = [x for x in masks if not _always(x, lambda c: c < _SMALL_MASK)]
+    low = [x for x in masks if not _always(x, lambda c: (c > -_SMALL_MASK) | (c == -np.inf))]
+    return bool(high and low) and len({*high, *low}) > 1
+
+
+def _always(mask: Value, test: Callable[[np.ndarray], np.ndarray]) -> bool:
+    """Whether the mask is made of literals, and all their elements pass the test."""
+    while move := made_by(mask, "broadcast", "reshape", "slice"):
+        mask = move.inputs[0]
+    choices = where.inputs[1:] if (where := made_by(mask, "where")) else [mask]
+    return all(x.literal is not None and test(x.literal).all() for x in choices)
 
 
 def _without_masked_rows(b: Builder, bias: Value, like: Node | None) -> tuple[Value, Value]:
@@ -126,7 +146,7 @@ def _heads_per_group(product: Node) -> int:
 
 
 def _unscaled(value: Value, context: RuleContext) -> tuple[Value, float]:
-    """The operand and its factor. Without the factor, a product of huge operands may overflow."""
+    """The operand and its factor. The keys' goes to the queries, so that no cache is copied."""
     found = scaling(value) if len(value.uses) <= 1 and not context.is_faithful else None
     return found if found is not None and is_moderate(found[1]) else (value, 1.0)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ops.attention import factor_for_queries
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS
 from jaxgraph.rewrites.engine.helpers import is_costly_to_copy, made_by, number
@@ -34,9 +35,8 @@ def attention_to_cudnn(
 ) -> Outcome:
     """Run half-precision attention in cuDNN's fused kernel, which never stores the scores.
 
-    The kernel only adds a mask, so a score that is NaN or infinite then makes its row NaN, even
-    where the model overwrote it. What is provably causal, or a length, is passed as such, so that
-    the kernel skips the hidden keys.
+    What is provably causal, or a length, is passed as such, so that the kernel skips the hidden
+    keys. Any other mask it only adds, which would not hide a NaN that the model overwrites.
     """
     q, k, v, *bias = root.inputs[:4]
     if q.dtype not in HALF_TYPES.values():
@@ -59,8 +59,20 @@ def attention_to_cudnn(
     # Not every version of cuDNN takes these, and a refusal would fail the whole compilation.
     if k.shape[2] == 1 or (not known.is_complete and k.shape[2] % 2):
         return Declined("there is one key, or a bias and an odd number of keys")
+    visible = next(iter(root.inputs[4:]), None)
+    if visible is not None and masks.hides_all(known, visible, q.shape[2], k.shape[2]):
+        visible = None
+    if visible is not None and set(visible.shape[-3:-1]) - {1}:
+        return Declined("the model overwrites scores by query or head, and the kernel only adds")
     if (reason := context.why_no_cudnn()) is not None:
         return Declined(reason)
+    if visible is not None:
+        column = (*visible.shape[:-2], *visible.shape[-1:], 1)
+        is_seen = b.reshape(visible, shape=column, like=visible.producer or root)
+        k = b.where(is_seen, k, 0, like=root)
+    scale = root.attrs["scale"]
+    if (early := factor_for_queries(root.attrs.get("query_scale", 1), q.dtype)) != 1:
+        q, scale = b.mul(q, early, like=root), scale / early
     zeroes, operands, masked = root.attrs.get("zero_masked_rows", False), [], None
     if not known.is_complete:
         key = (bias[0], q.dtype, q.shape[2], k.shape[2], zeroes)
@@ -81,7 +93,10 @@ def attention_to_cudnn(
         if empty is not None:
             v = _filled(b, root, empty, 0 if zeroes else np.nan)
     causal = {"is_causal": True} if known.is_causal else {}
-    y = b.cudnn_attention(q, k, v, *operands, scale=root.attrs["scale"], like=root, **causal)
+    y = b.cudnn_attention(q, k, v, *operands, scale=scale, like=root, **causal)
+    # This is a kernel for each layer, which a half `precision` does not spend on NaN scores.
+    if root.attrs.get("zero_nan_rows") and context.precision not in HALF_TYPES:
+        y = b.where(b.is_nan(y, like=root), 0, y, like=root)
     return y if masked is None else b.where(masked, 0, y, like=root)
 
 

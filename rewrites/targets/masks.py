@@ -41,6 +41,16 @@ def structure(bias: Value, queries: int, keys: int) -> Structure:
     return Structure(False, next(iter(reader.lengths), None), is_complete and bool(allowed.all()))
 
 
+def hides_all(known: Structure, visible: Value, queries: int, keys: int) -> bool:
+    """Whether the causal flag and the length cover every score that is not `visible`."""
+    reader = _Reader(keys)
+    reader.read_condition(visible, True, _DEEPEST)
+    if reader.has_rest or any(length is not known.length for length in reader.lengths):
+        return False
+    future = ~np.tri(queries, keys, dtype=bool) if known.is_causal else False
+    return bool((reader.finite | future).all())
+
+
 @dataclass
 class _Reader:
     keys: int
@@ -62,19 +72,19 @@ class _Reader:
             condition, *choices = where.inputs
             for holds, (kept, other) in ((True, choices), (False, choices[::-1])):
                 if number(_unbroadcast(other)) == -np.inf:
-                    self._read_condition(condition, holds, depth - 1)
+                    self.read_condition(condition, holds, depth - 1)
                     self.read_bias(kept, depth - 1)
                     return
         self.has_rest = True
 
-    def _read_condition(self, condition: Value, holds: bool, depth: int) -> None:
+    def read_condition(self, condition: Value, holds: bool, depth: int) -> None:
         """The bias is -inf wherever the condition differs from `holds`."""
         condition = _unbroadcast(condition)
         if (content := self._content(condition, depth)) is not None:
             self.finite = self.finite & (content == holds)
         elif depth and (node := made_by(condition, "not", "and" if holds else "or")):
             for operand in node.inputs:
-                self._read_condition(operand, holds != (node.op == "not"), depth - 1)
+                self.read_condition(operand, holds != (node.op == "not"), depth - 1)
         elif (node := made_by(condition, "less" if holds else "greater_equal")) and (
             self._is_length(node, depth)
         ):

@@ -88,6 +88,24 @@ def test_one_bucket_serves_several_lengths(target, mask, is_causal, expected):
     assert attention_masks(program.hlo()) == ([expected] if target == "gpu" else [])
 
 
+@pytest.mark.parametrize(
+    "kept", [np.tri(32, dtype=bool), np.arange(32) < 31], ids=["causal", "keys"]
+)
+def test_cudnn_hides_a_nan_that_the_model_overwrites(target, kept):
+    model = parse(
+        """g (float[1,2,32,64] q, float[1,2,64,32] k) => (y) { s = MatMul(q, k)
+          seen = Where(kept, s, lowest)  p = Softmax(seen)  y = MatMul(p, q) }""",
+        kept=kept,
+        lowest=np.float32(-np.inf),
+    )
+    feed = {"q": floats(1, 2, 32, 64), "k": floats(1, 2, 64, 32) / 8}
+    feed["k"][..., 31] = np.nan
+    program = jaxgraph.load(model).compile(feed, target=target, precision="bfloat16")
+    actual, expected = ({"y": x["y"][:, :, :31]} for x in (program.run(feed), oracle(model, feed)))
+    assert_near(actual, expected, "bfloat16")
+    assert len(attention_masks(program.hlo())) == (target == "gpu")
+
+
 def test_state_follows_a_loop_that_feeds_the_cache_back(target):
     proto = decoder.model(decoder.SMALL)
     model, tokens = jaxgraph.load(proto), np.random.default_rng(0).integers(100, size=(1, 8))

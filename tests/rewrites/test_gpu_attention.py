@@ -192,9 +192,42 @@ def test_layers_share_the_work_on_their_mask_and_not_their_names():
     assert [names for op, names in found if op == "cudnn_attention"] == [["a"], ["b"]]
 
 
-def test_a_mask_that_overwrites_scores_is_added():
-    case = attention(masks(FIRST_ROWS_EMPTY, LOWEST), visible=FIRST_ROWS_EMPTY)
-    assert rewrite(*case, gpu.attention_to_cudnn, 2**-9) == ["attention_to_cudnn"]
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [(FIRST_EMPTY, {"bias"}), (np.arange(6) < 5, {"bias"}), (PAST, {"causal"})],
+)
+def test_a_score_that_is_overwritten_need_not_be_finite(visible, expected, spoilt):
+    graph, feed = attention(masks(visible, LOWEST), keys=visible.shape[-1], visible=visible)
+    feed["k"][:, :, -1] = spoilt
+    rewrite(graph, feed, gpu.attention_to_cudnn, 2**-9)
+    assert passed(graph) == expected
+
+
+def test_keys_that_a_length_hides_are_not_touched():
+    feed = {"x": floats(2, 2, 4, 8, dtype=np.float16), "n": np.array(3)}
+    graph = Graph()
+    b = Builder(graph)
+    x, n = (graph.add_input(TensorType.of(array), name) for name, array in feed.items())
+    within = b.less(b.iota(size=4, dtype=np.int64), n)
+    graph.outputs = [b.attention(x, x, x, hiding(b, within), within, scale=0.3)]
+    rewrite(graph, feed, gpu.attention_to_cudnn, 2**-9)
+    assert passed(graph) == {"lengths"}
+    assert graph.outputs[0].producer.inputs[1] is x
+
+
+def test_a_guard_zeroes_the_rows_of_a_nan_score():
+    graph, feed = attention(zero_nan_rows=True)
+    feed["q"][0, 1, 2, 0] = feed["k"][1, 0, 3, 0] = np.nan
+    assert rewrite(graph, feed, gpu.attention_to_cudnn, 2**-9) == ["attention_to_cudnn"]
+    assert np.isfinite(execute(graph, feed)).all()
+
+
+def test_the_factor_that_keeps_the_product_in_range_stays_before_it():
+    graph, feed = attention(dtype=jnp.bfloat16, scale=1e-6, query_scale=1e-6)
+    feed |= {name: feed[name] * jnp.bfloat16(1e20) for name in "qk"}
+    assert rewrite(graph, feed, gpu.attention_to_cudnn, 2**-6) == ["attention_to_cudnn"]
+    assert np.isfinite(execute(graph, feed)).all()
 
 
 @pytest.mark.parametrize(
@@ -209,6 +242,7 @@ def test_a_mask_that_overwrites_scores_is_added():
         ({"value_size": 16}, "one size"),
         ({"keys": 1}, "one key"),
         ({"keys": 5, "bias": floats(5)}, "odd number"),
+        ({"bias": masks(FIRST_ROWS_EMPTY, LOWEST), "visible": FIRST_ROWS_EMPTY}, "only adds"),
         ({}, "no cuDNN"),
     ],
 )
