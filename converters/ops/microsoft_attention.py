@@ -13,6 +13,7 @@ from jaxgraph.converters.ops import attention_parts as parts
 from jaxgraph.ir.graph import Value
 
 _FILTER_VALUE = -10000.0
+_LOWEST = np.finfo(np.float32).min
 
 
 @converts("Attention", domain="com.microsoft")
@@ -165,19 +166,20 @@ def _buffer_bias(
     is_causal: int,
 ) -> Value | None:
     """For a cache that holds `filled` keys and then the `new` ones. A mask may end with those."""
-    bias = attention_bias and parts.for_all_keys(c, c.as_type(attention_bias, np.float32), capacity)
+    attention_bias = attention_bias and parts.for_all_keys(c, attention_bias, capacity)
+    keys, filtered, is_past = parts.key_positions(c, capacity), None, None
     if mask is not None:
         allowed = _allowed(
             c, mask, q.shape[0], q.shape[2], mask.shape[-1] if mask.rank > 1 else capacity
         )
-        filtered = c.where(allowed, np.float32(0), np.float32(filter_value))
-        if filtered.rank:
-            bias = _biased(c, parts.for_all_keys(c, filtered, capacity), bias)
-    keys = parts.key_positions(c, capacity)
-    conditions = [c.less(keys, c.add(filled, new.shape[2]))]
+        if allowed.rank:
+            filtered = c.where(allowed, np.float32(0), np.float32(filter_value))
+            filtered = parts.for_all_keys(c, filtered, capacity)
     if is_causal and q.shape[2] > 1:
-        conditions.append(c.less_equal(keys, parts.query_positions(c, q.shape[2], filled)))
-    return parts.masked(c, bias, conditions, np.dtype(np.float32))
+        is_past = c.less_equal(keys, parts.query_positions(c, q.shape[2], filled))
+    bias = _joined(c, attention_bias, filtered, filter_value, is_past)
+    is_filled = c.less(keys, c.add(filled, new.shape[2]))
+    return parts.masked(c, bias, [is_filled], np.dtype(np.float32))
 
 
 def _of_beams(c: Context, cache: Value, indirection: Value | None, filled: Value) -> Value:
@@ -258,15 +260,33 @@ def _bias(
     is_causal: int,
 ) -> Value | None:
     """In float32, which holds any filter value."""
-    bias = None if attention_bias is None else c.as_type(attention_bias, np.float32)
-    if mask is not None:
-        allowed = _allowed(c, mask, q.shape[0], q.shape[2], k.shape[2])
-        bias = _biased(c, c.where(allowed, np.float32(0), np.float32(filter_value)), bias)
-    if not is_causal or q.shape[2] == 1:
-        return bias
-    queries = parts.query_positions(c, q.shape[2], k.shape[2] - q.shape[2])
-    keys = parts.key_positions(c, k.shape[2])
-    return parts.masked(c, bias, [c.less_equal(keys, queries)], np.dtype(np.float32))
+    allowed = mask and _allowed(c, mask, q.shape[0], q.shape[2], k.shape[2])
+    filtered = allowed and c.where(allowed, np.float32(0), np.float32(filter_value))
+    is_past = None
+    if is_causal and q.shape[2] != 1:
+        queries = parts.query_positions(c, q.shape[2], k.shape[2] - q.shape[2])
+        is_past = c.less_equal(parts.key_positions(c, k.shape[2]), queries)
+    return _joined(c, attention_bias, filtered, filter_value, is_past)
+
+
+def _joined(
+    c: Context,
+    attention_bias: Value | None,
+    filtered: Value | None,
+    filter_value: float,
+    is_past: Value | None,
+) -> Value | None:
+    """ONNX Runtime gives later keys the lowest float, and then adds the attention bias.
+
+    So a query whose own keys are masked as low, as left padding may be, attends to later ones.
+    Where that cannot be, -inf does the same, and lets a GPU's kernel skip those keys.
+    """
+    if is_past is not None:
+        can_tie = attention_bias is not None or (filtered is not None and filter_value <= _LOWEST)
+        later = _LOWEST if can_tie else np.float32(-np.inf)
+        filtered = c.where(is_past, filtered or np.float32(0), later)
+    bias = attention_bias and c.as_type(attention_bias, np.float32)
+    return _biased(c, filtered, bias) if filtered else bias
 
 
 def _allowed(c: Context, mask: Value, batch: int, queries: int, keys: int) -> Value:

@@ -136,3 +136,24 @@ def test_multi_head_packed_inputs():
 def test_refusals(op_type, inputs, attributes, complaint):
     with pytest.raises(jaxgraph.Error, match=complaint):
         run(*node_of(op_type, *inputs, **attributes))
+
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+@pytest.mark.parametrize("filter_value", [-np.inf, LOWEST, -3.0])
+@pytest.mark.parametrize("hidden", [None, -np.inf, LOWEST])
+@pytest.mark.parametrize("mask", [None, int32([0, 0, 1], [0, 0, 0])])
+def test_left_padding_under_a_causal_mask(mask, hidden, filter_value):
+    bias = hidden and np.tile(np.float32([hidden, 0, 0]), (2, 1, 3, 1))
+    node = {"unidirectional": 1, "mask_filter_value": filter_value}
+    check("MultiHeadAttention", Q, K[:, :3], V[:, :3], None, mask, bias, **node)
+    check("Attention", X, WEIGHTS, BIAS, mask, None, bias, **node)
+
+
+def test_left_padding_in_a_shared_buffer():
+    mask, past = int32([0, 0, 1, 1], [0, 1, 1, 1]), floats(2, 2, 6, 4)
+    inputs = Q, K[:, :3], V[:, :3], None, mask, None, past, past, int32(1), np.zeros((2, 1, 6), "i")
+    node = {"outputs": 3, "unidirectional": 1, "mask_filter_value": -np.inf}
+    model, feed = node_of("MultiHeadAttention", *inputs, **node)
+    assert_same(run(model, feed)["out0"], oracle(model, feed)["out0"])
