@@ -71,16 +71,20 @@ def packed_slab_matmul(
     height = math.gcd(depth // blocks, 2 * SLAB if is_wide else SLAB)
     layout = (blocks, depth // blocks // height)
     slabs, factors = words.reshape(*layout, height // per_word, -1), _factors(x, *layout, height)
+    scales, zeros = (each.astype(np.float32)[:, None] for each in (scales, zeros))
+    unit = 1 / (height << bits)  # of a code, so that no sum overflows before it is scaled
+    scales, zeros = scales * (height << bits), zeros * unit
 
     def term(i: int, factor: Array) -> Array:
         word, shift = slabs[:, :, i // per_word], i % per_word * bits
         if shift + bits == 32:
-            return lax.shift_right_logical(word, np.int32(shift)).astype(np.float32) * factor
-        # The code stays where it lies, and the factor, which is one number, makes up for that.
-        return (word & (2**bits - 1 << shift)).astype(np.float32) * (factor * 2.0**-shift)
+            word, shift = lax.shift_right_logical(word, np.int32(shift)), 0
+        else:  # the code stays where it lies, and its unit makes up for that
+            word = word & (2**bits - 1 << shift)
+        # Taken from the sum, the zero point would cancel what a huge input had rounded away.
+        return (word.astype(np.float32) * (unit * 2.0**-shift) - zeros) * factor
 
-    scales, zeros = (each.astype(np.float32)[:, None] for each in (scales, zeros))
-    sums = (_sum(map(term, range(height), factors)) - zeros * _sum(factors)) * scales
+    sums = _sum(map(term, range(height), factors)) * scales
     return _total(sums.reshape(len(sums), -1, words.shape[1]), x).astype(x.dtype)
 
 

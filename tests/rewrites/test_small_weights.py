@@ -50,6 +50,17 @@ def test_blocks_of_codes(rows, form, op):
     assert weight_bytes(program) <= 1.1 * model.ByteSize()
 
 
+@pytest.mark.parametrize("huge", [-1e9, 1e38, np.inf])
+@pytest.mark.parametrize("form", [{}, {"bits": 2}, {"bits": 8, "has_zeros": True}])
+def test_a_huge_input_is_multiplied_by_the_dequantized_weight(form, huge):
+    """Where that is 0, the other inputs still count."""
+    model, feed = n_bits(1, **form)
+    feed["in0"][0, 0, 5] = huge
+    program = jaxgraph.load(model).compile(feed)
+    assert "packed_slab_matmul" in ops(program)
+    assert_same(program.run(feed), oracle(model, feed), terms=1)
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_codes_that_stand_for_float16(rows):
     agree(*n_bits(rows, dtype=np.float16), 3e-3, precision=None)
