@@ -23,7 +23,7 @@ from jaxgraph.rewrites.simplify import (
     scales,
     shapes,
 )
-from jaxgraph.rewrites.targets import cpu, gpu, layout, precision, small_weights
+from jaxgraph.rewrites.targets import cpu, gpu, layout, precision, small_weights, subnormals
 
 Rules = tuple[Rule, ...]
 
@@ -194,6 +194,7 @@ PASSES = (
             norms.recognize_embed_layer_norm,
             norms.recognize_skip_layer_norm,
             activations.recognize_bias_activation,
+            Only([_CPU], cpu.guard_attention_result),
             Only([_CPU], cpu.store_residual, cpu.max_pool_by_taps, cpu.average_pool_by_taps),
             # Compiling cuDNN's attention without a GPU stops before XLA has removed barriers.
             Only([_GPU, _NOT_HALF, _RUN], lookups.store_embedding_sum),
@@ -216,6 +217,12 @@ PASSES = (
     Pass(
         "matrix layout",
         (Only([_GPU, _RUN, _NO_MESH], layout.align_weight, layout.integer_weight_outputs_first),),
+    ),
+    # Last, so that no other rule meets these forms.
+    Pass(
+        "range and digits",
+        (Only([_GPU], precision.angles_without_tf32), subnormals.lift_subnormals),
+        is_optional=False,
     ),
     # Integers have no NaN for a bad index to read, and only `run` raises.
     Pass("lookups", (lookups.poison_bad_rows,), is_optional=False),

@@ -57,7 +57,7 @@ def stages(program):
 
 def agree_on_all(model, *feeds, **options):
     """One program agrees with the oracle on each feed, and every stage keeps the invariants."""
-    program = jaxgraph.load(model).compile(feeds[0], **{"precision": "highest", **options})
+    program = jaxgraph.load(model).compile(feeds[0], **options)
     for feed in feeds:
         assert_same(program.run(feed), oracle(model, feed))
         for graph in stages(program):

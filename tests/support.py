@@ -112,7 +112,7 @@ def _assert_close(actual, expected, tolerance, terms):
 
 def agree(model, feed, tolerance=1e-5, terms=None, **options):
     """Run the model, compare it with the oracle, verify its IR, and return its program."""
-    program = jaxgraph.load(model).compile(feed, **{"precision": "highest", **options})
+    program = jaxgraph.load(model).compile(feed, **options)
     assert_same(program.run(feed), oracle(model, feed), tolerance, terms)
     ir.verify(program.graph)
     return program

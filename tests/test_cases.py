@@ -10,10 +10,11 @@ from tests.support import agree, assert_same, every_way, floats, oracle, parse
 
 FOLDER = Path(__file__).with_name("cases")
 CASES = sorted(FOLDER.glob("*.onnxtxt"))
-ONLY_IN_HIGHEST = sorted(FOLDER.glob("highest/*.onnxtxt"))
 # What XLA itself would get wrong must also be right where the user compiles it.
 OF_XLA = [
+    "attention_guard_nan_score",
     "cast_uint8_after_softmax",
+    "conv3x3_no_data_pixel",
     "floor_div_exact_multiple",
     "mean_of_equal_values",
     "topk_nan_from_division",
@@ -42,12 +43,8 @@ def test_case(path, optimize):
     agree(*read(path), optimize=optimize)
 
 
-@pytest.mark.parametrize(
-    ("path", "precision"),
-    [pytest.param(FOLDER / f"{name}.onnxtxt", None, id=name) for name in OF_XLA]
-    + [pytest.param(path, "highest", id=path.stem) for path in ONLY_IN_HIGHEST],
-)
-def test_case_in_run_to_jax_and_export(path, precision):
-    model, feed = read(path)
-    for outputs in every_way(model, feed, precision=precision):
+@pytest.mark.parametrize("name", OF_XLA)
+def test_case_in_run_to_jax_and_export(name):
+    model, feed = read(FOLDER / f"{name}.onnxtxt")
+    for outputs in every_way(model, feed):
         assert_same(outputs, oracle(model, feed))

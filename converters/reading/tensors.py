@@ -56,7 +56,15 @@ def as_constant(name: str, array: np.ndarray, *, is_initializer: bool) -> Consta
         return array
     is_quantized = is_integer(array.dtype) and array.dtype.itemsize == 1
     is_learnt = is_initializer and array.size > 1 and (is_float(array.dtype) or is_quantized)
-    return Initializer(name, array) if is_learnt or array.size > LARGEST_LITERAL else Literal(array)
+    is_weight = array.size > LARGEST_LITERAL or (is_learnt and not _is_subnormal(array))
+    return Initializer(name, array) if is_weight else Literal(array)
+
+
+def _is_subnormal(array: np.ndarray) -> bool:
+    """Such numbers are a floor, which a rule must be able to read."""
+    if array.dtype not in (np.float32, np.float64):
+        return False
+    return bool(0 < np.abs(array).max() < np.finfo(array.dtype).tiny)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Matrix products and determinants.
 
 Half operands accumulate in float32. With `float32_result` the sum is not rounded to their type.
+With `full_precision` a GPU does not round float32 operands to TF32.
 """
 
 from __future__ import annotations
@@ -29,9 +30,16 @@ def _matmul_axes(a: Shape, b: Shape, **_: Any) -> Axes:
 
 
 @op(axes=_matmul_axes, product=True, factors=slice(2))
-def matmul(a: Array, b: Array, *, float32_result: bool = False) -> Array:
+def matmul(
+    a: Array, b: Array, *, float32_result: bool = False, full_precision: bool = False
+) -> Array:
     require_one_type(a, b)
-    return jnp.matmul(a, b, preferred_element_type=np.float32 if float32_result else None)
+    result = np.float32 if float32_result else None
+    return jnp.matmul(a, b, precision=_precision(full_precision), preferred_element_type=result)
+
+
+def _precision(is_full: bool) -> lax.Precision | None:
+    return lax.Precision.HIGHEST if is_full else None
 
 
 @op(product=True)
@@ -96,11 +104,18 @@ def _einsum_axes(*shapes: Shape, equation: str, **_: Any) -> Axes:
 
 
 @op(axes=_einsum_axes, product=True, factors=slice(None))
-def einsum(*operands: Array, equation: str, float32_result: bool = False) -> Array:
+def einsum(
+    *operands: Array, equation: str, float32_result: bool = False, full_precision: bool = False
+) -> Array:
     require_one_type(*operands)
     dtype = operands[0].dtype
     accumulator = np.float32 if is_float(dtype) and dtype.itemsize < 4 else dtype
-    y = jnp.einsum(equation, *operands, preferred_element_type=accumulator)
+    y = jnp.einsum(
+        equation,
+        *operands,
+        precision=_precision(full_precision),
+        preferred_element_type=accumulator,
+    )
     return y if float32_result else y.astype(dtype)
 
 

@@ -21,7 +21,17 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _over_root(x: Array, variance: Array, epsilon: float) -> Array:
-    return div(jnp, x, jnp.sqrt(variance + epsilon).astype(x.dtype))
+    return div(jnp, x, _root(variance, epsilon).astype(x.dtype))
+
+
+def _root(variance: Array, epsilon: float) -> Array:
+    """sqrt(variance + epsilon), also for a subnormal epsilon, which the CPU would take for 0."""
+    if not 0 < epsilon < float(jnp.finfo(variance.dtype).tiny):
+        return jnp.sqrt(variance + epsilon)
+    is_zero = variance == 0
+    return jnp.where(
+        is_zero, math.sqrt(epsilon), jnp.sqrt(jnp.where(is_zero, 1, variance + epsilon))
+    )
 
 
 @op(axes=along())

@@ -14,6 +14,7 @@ from jaxgraph.ir.constants import Constant, before_swap
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS, ops_with
+from jaxgraph.ops.winograd import TILE
 from jaxgraph.rewrites.engine.helpers import rearranged, recipe
 from jaxgraph.rewrites.engine.pattern import Const, Op
 from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
@@ -84,7 +85,7 @@ def depthwise_conv_by_taps(b: Builder, root: Node, context: RuleContext) -> Outc
 def winograd(b: Builder, root: Node, context: RuleContext) -> Outcome:
     """A 3x3 convolution with enough channels and tiles takes Winograd's fewer multiplications.
 
-    A huge, infinite or NaN input then spoils its whole tile of the result, not only its own window.
+    Its tiles are 2x2, whose results read only their own windows.
     """
     x, kernel, *bias = root.inputs
     attrs = root.attrs
@@ -97,25 +98,20 @@ def winograd(b: Builder, root: Node, context: RuleContext) -> Outcome:
     if context.split_of(kernel.constant):
         return _SPLIT
     _, height, width, _ = root.output.shape
-    tile = _best_tile(height, width, channels=min(kernel.shape[2:]))
-    if tile is None:
+    tiles = math.ceil(height / TILE) * math.ceil(width / TILE)
+    if (
+        tiles < _FEWEST_TILES
+        or min(height, width) < TILE
+        or min(kernel.shape[2:]) < _FEWEST_CHANNELS
+    ):
         return Declined("it has too few channels or positions to pay for the transforms")
     # The kernel grows, so `fold_constants` would leave its transform to every run.
-    transformed = b.constant(recipe("winograd_kernel", kernel.constant, tile=tile))
-    return b.winograd_conv(x, transformed, *bias, tile=tile, pads=attrs["pads"])
+    transformed = b.constant(recipe("winograd_kernel", kernel.constant))
+    return b.winograd_conv(x, transformed, *bias, pads=attrs["pads"])
 
 
 def _is_laid_out(conv: Node) -> bool:
     return conv.attrs["channels_last"] and not conv.attrs.get("outputs_first")
-
-
-def _best_tile(height: int, width: int, channels: int) -> int | None:
-    """A larger tile saves more, but leaves fewer rows over which to spread reading the kernel."""
-    for tile in (4, 2) if channels >= _FEWEST_CHANNELS else ():
-        tiles = math.ceil(height / tile) * math.ceil(width / tile)
-        if tiles >= _FEWEST_TILES and min(height, width) >= tile:
-            return tile
-    return None
 
 
 _LARGE_WEIGHT = 1 << 17  # elements
@@ -156,6 +152,22 @@ def store_few_scores(b: Builder, root: Node) -> Outcome:
     if not groups < heads * queries <= groups * _FEW_QUERIES:  # XLA fuses no product with one row
         return None
     return b.attention(*root.inputs, like=root, **{**root.attrs, "stores_scores": True})
+
+
+@rule(Op("attention"))
+def guard_attention_result(b: Builder, root: Node) -> Outcome:
+    """Zero the NaNs of attention's result, since a guard on the softmax cuts XLA's kernel in three.
+
+    A row of the softmax is NaN whole or not at all. Values that are not finite keep their NaNs.
+    """
+    q, _, v = root.inputs[:3]
+    (batch, heads, queries, _), (_, groups, _, size) = q.shape, v.shape
+    if not root.attrs.get("zero_nan_rows") or heads * queries <= groups * _FEW_QUERIES:
+        return None  # a decoding step has fewer scores than values
+    y = b.attention(*root.inputs, **{**root.attrs, "zero_nan_rows": False})
+    zeros = b.reduce_sum(b.mul(b.cast(v, to=y.dtype), 0), axes=[2], keepdims=True)
+    zeros = b.broadcast(zeros, shape=(batch, groups, heads // groups, size))
+    return b.where(b.is_nan(y), b.reshape(zeros, shape=(batch, heads, 1, size)), y)
 
 
 _EXACT_BYTES = 2**24 // 255  # so many add up without rounding in float32

@@ -1,4 +1,4 @@
-"""Half precision for dots, convolutions and attention.
+"""Half precision for dots, convolutions and attention, and full precision for angles.
 
 A rewritten op still hands float32 to its users, so each step leaves a graph that runs, and a
 value with an ONNX name has that tensor's type. On a GPU that float32 is a `from_half` of the op's
@@ -24,6 +24,7 @@ from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
 
 _KEPT = Declined("keep_float32 names it")
 _FARTHEST_ANGLE = 16  # nodes to search
+_DOTS = ("matmul", "einsum")
 
 
 def _is_kept(node: Node, context: RuleContext) -> bool:
@@ -60,7 +61,7 @@ def half_precision(b: Builder, root: Node, context: RuleContext) -> Outcome:
         return _KEPT
     if _is_outer_product(root):
         return Declined("it sums nothing, so half precision would save nothing")
-    if root.op in ("matmul", "einsum") and _makes_angles(root):
+    if root.op in _DOTS and _makes_angles(root):
         return Declined("a sine or a cosine needs all digits of its result")
     operands = [_half(b, value, context.half_type, root) for value in factors]
     rest = root.inputs[len(factors) :]
@@ -70,6 +71,19 @@ def half_precision(b: Builder, root: Node, context: RuleContext) -> Outcome:
     if root.op == "conv":
         rest = [_half(b, bias, context.half_type, root) for bias in rest]
     return b.from_half(b.emit(root.op, *operands, *rest, like=root, **root.attrs), like=root)
+
+
+@rule(Op(_DOTS))
+def angles_without_tf32(b: Builder, root: Node) -> Outcome:
+    """Keep all of float32's digits in a dot that makes angles, as a rotary embedding's does.
+
+    TF32 rounds a position of 4,000 by up to 1, and so its angle by up to a radian.
+    """
+    if root.attrs.get("full_precision") or any(x.dtype != np.float32 for x in root.inputs):
+        return None
+    if not _makes_angles(root):
+        return None
+    return b.emit(root.op, *root.inputs, like=root, **root.attrs, full_precision=True)
 
 
 def _is_outer_product(node: Node) -> bool:

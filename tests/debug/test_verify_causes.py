@@ -35,7 +35,6 @@ def vector_model(nodes, constants=""):
     [
         ("fused_multiply_cancels", ("xla", "difference", "fused multiply-add")),
         ("mask_product_hides_nan", ("xla", "y_op", "select")),
-        ("subnormal_floor_log", ("subnormals", "y_op", "subnormal")),
     ],
 )
 def test_the_cases_that_the_manual_explains(name, expected, tmp_path):

@@ -126,7 +126,50 @@ def test_scales_that_keep_the_product_in_range_stay_before_it():
     assert only(program, "attention").attrs["scale"] == 1
 
 
-def test_a_guard_costs_nothing_where_the_mask_is_finite():
+@pytest.mark.parametrize("size", [1e20, 1e21])
+def test_moderate_scales_stay_before_a_product_that_would_overflow_without_them(size):
+    feed = FEED | {name: FEED[name] * np.float32(size) for name in "qk"}
+    program = run(ATTENTION | FORMS["scaled operands"], feed, {"c": 1e-3})
+    feed = {name: feed[name] for name in ("q", "k", "v", "mask")}
+    y = program.run(feed)
+    assert ops(program) == ["attention"] and np.isfinite(y["y"]).all()
+    assert_same(oracle(program.to_onnx(), feed), y)
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("operand", ["q", "few_k", "few_v", "mask"])
+@pytest.mark.parametrize("queries", [1, 20])  # the guard is on the softmax, or on the result
+def test_a_guard_zeroes_every_nan_of_the_softmax_and_no_other(queries, operand, spoilt):
+    feed = {name: FEED[name].copy() for name in ("few_k", "few_v", "mask")}
+    feed["q"] = floats(2, 4, queries, 6)
+    feed[operand][0, 0, 0, 0] = spoilt
+    program = run(ATTENTION | GUARD | repeated("k") | repeated("v"), feed, CONSTANTS)
+    assert only(program, "attention").attrs["zero_nan_rows"] == (queries == 1)
+    assert_same(oracle(program.to_onnx(), feed), program.run(feed))
+
+
+TWO_MASKS = {"up": "Add(scaled, mask)", "scores": "Add(up, other)"}
+
+
+def test_masks_that_cancel_still_absorb_the_scores():
+    huge = np.full_like(FEED["mask"], 1e9)
+    program = run(ATTENTION | TWO_MASKS, FEED | {"mask": huge, "other": -huge}, CONSTANTS)
+    assert_stays(program, "attention", "recognize_attention", "may cancel")
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"other": "Where(causal, zero, inf)"},
+        {"other": "Where(causal, zero, least)", "mask": "Where(keep, zero, low)"},
+    ],
+)
+def test_masks_that_cannot_cancel_are_joined(masks):
+    feed = FEED | {"keep": np.array([True, True, False])}
+    assert "attention" in ops(run(ATTENTION | TWO_MASKS | masks, feed, CONSTANTS))
+
+
+def test_no_rows_are_searched_for_where_the_mask_is_finite():
     program = attention(GUARD | {"scores": "Where(keep, scaled, least)"})
     assert ops(program) == ["where", "attention"]
     assert "scores" in only(program, "attention").symbols  # which does the select

@@ -14,27 +14,30 @@ def conv(x, kernel, bias=True, constant=True, **attributes):
 
 
 @pytest.mark.parametrize(
-    ("size", "pads", "tile"),
-    [
-        ((24, 24), [1] * 4, 4),
-        ((25, 30), [0, 2, 1, 0], 4),
-        ((13, 15), [1] * 4, 2),
-        ((14, 14), [0] * 4, 2),
-    ],
+    ("size", "pads"),
+    [((24, 24), [1] * 4), ((25, 30), [0, 2, 1, 0]), ((13, 15), [1] * 4), ((14, 14), [0] * 4)],
 )
-def test_winograd(size, pads, tile):
-    shapes = (2, 32, *size), (40, 32, 3, 3)
-    # The transforms of a tile of 4 scale by up to 8, and the result cancels that again. So its
-    # error follows the sum of the products' magnitudes, and not the sum of the products.
-    (magnitudes,) = oracle(
-        *one_node("Conv", *(abs(floats(*s)) for s in shapes), pads=pads)
-    ).values()
-    terms = magnitudes if tile == 4 else None
-    program = agree(
-        *conv(*shapes, bias=tile == 4, pads=pads), terms=terms, precision=None, target="cpu"
-    )
-    assert [n.attrs["tile"] for n in program.graph if n.op == "winograd_conv"] == [tile]
+def test_winograd(size, pads):
+    case = conv((2, 32, *size), (40, 32, 3, 3), bias=size[0] > 20, pads=pads)
+    program = agree(*case, target="cpu")
+    assert "winograd_conv" in ops(program)
     assert faults(program) == []
+
+
+@pytest.mark.parametrize("marker", [-9999, -1e9, np.finfo(np.float32).min, np.inf, np.nan])
+def test_a_pixel_reaches_only_its_windows(marker):
+    model, feed = one_node("Conv", floats(1, 32, 24, 24), Fixed(floats(32, 32, 3, 3) / 50))
+    program = jaxgraph.load(model).compile(feed, target="cpu")
+    assert "winograd_conv" in ops(program)
+    x, is_near = feed["in0"].copy(), np.zeros((22, 22), bool)
+    # Each place in a tile, and four neighbours.
+    for row, column in (4, 4), (4, 11), (11, 4), (11, 11), (17, 17), (17, 18), (18, 17), (18, 18):
+        x[0, 0, row, column] = marker
+        is_near[row - 2 : row + 1, column - 2 : column + 1] = True
+    y, expected = program.run({"in0": x})["out0"], oracle(model, {"in0": x})["out0"]
+    np.testing.assert_array_equal(y[..., ~is_near], program.run(feed)["out0"][..., ~is_near])
+    if np.isfinite(marker):
+        assert_same(y[..., is_near], expected[..., is_near])
 
 
 @pytest.mark.parametrize(

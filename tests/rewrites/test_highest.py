@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-import jaxgraph
 from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.engine.rules import RuleContext
 from tests.graphs import declined, imported
 from tests.rewrites.spelled import only, run
 from tests.rewrites.test_attention_rules import ATTENTION, CONSTANTS, FEED, FORMS, GUARD
-from tests.support import Fixed, agree, floats, one_node, ops
+from tests.support import floats, one_node, ops
 
 
 def highest(nodes, feed, constants):
@@ -59,15 +58,6 @@ def test_a_variance_from_the_mean_square_overflows_as_in_the_model():
     assert ops(run(nodes, {"x": x}, {"epsilon": 1e-5})) == ["layer_norm"]
     x[0] = 2.0**70
     assert np.isnan(highest(nodes, {"x": x}, {"epsilon": 1e-5}).run({"x": x})["y"][0]).all()
-
-
-@pytest.mark.parametrize("spoilt", [-1e9, np.nan])
-def test_a_pixel_reaches_only_its_windows(spoilt):
-    x = floats(1, 32, 24, 24)
-    x[0, 0, 9, 9] = spoilt
-    model, feed = one_node("Conv", x, Fixed(floats(32, 32, 3, 3)), pads=[1] * 4)
-    assert "winograd_conv" in ops(jaxgraph.load(model).compile(feed, target="cpu"))
-    agree(model, feed, target="cpu")
 
 
 @pytest.mark.parametrize(("precision", "is_tried"), [(None, True), ("highest", False)])

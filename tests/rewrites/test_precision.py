@@ -249,3 +249,17 @@ def test_an_h100_makes_angles_without_a_tensor_core(name):
     narrow = re.findall(r"= (?:f16\[(\S*)\]\S* \w+|\w+\[(\S*)\]\S* (?:dot|custom-call))\(", hlo)
     assert narrow and not any("16" in "".join(shape).split(",") for shape in narrow)
     assert re.search(r"= f32\[[\d,]*16[\d,]*\]\S* multiply\(", hlo)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("options", [{}, {"optimize": False}, {"precision": "bfloat16"}])
+@pytest.mark.parametrize(
+    "product", ["MatMul(points, plane)", 'Einsum<equation = "ij,jk">(points, plane)']
+)
+def test_an_h100_sums_angles_without_tf32(product, options):
+    text = f"""g (float[256,64] points, float[64,32] x) => (cosines, y) {{
+      angles = {product}  cosines = Cos(angles)  y = MatMul(x, w) }}"""
+    model = parse(text, plane=floats(64, 48), w=floats(32, 32))
+    hlo = jaxgraph.load(model).compile(target="h100", **options).hlo()
+    dots = [line for line in hlo.splitlines() if re.search(r" dot\(|cublas", line)]
+    assert sorted("highest" in line.lower() for line in dots) == [False, True]
