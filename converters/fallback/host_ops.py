@@ -1,4 +1,4 @@
-"""Ops that scikit-learn's exporter writes, and that `onnx.reference` lacks or gets wrong."""
+"""Ops on strings and maps that `onnx.reference` lacks or gets wrong."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import numpy as np
 import onnx
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_tfidf_vectorizer
+from onnx.reference.ops.aionnxml import op_label_encoder
+
+from jaxgraph.converters.fallback.re2 import compile_re2
 
 
 class ZipMap(OpRun):
@@ -28,6 +31,7 @@ class DictVectorizer(OpRun):
         dtype = np.asarray(next(iter(x.values()), np.float32(0))).dtype
         absent, dtype = ("", object) if dtype.kind in "OU" else (0, dtype)
         keys = string_vocabulary or int64_vocabulary
+        x = {str(key): value for key, value in x.items()} if string_vocabulary else x
         return (np.array([[x.get(key, absent) for key in keys]], dtype),)
 
 
@@ -50,6 +54,21 @@ class CategoryMapper(OpRun):
         return (np.array(mapped, object if to_text else np.int64).reshape(x.shape),)
 
 
+class LabelEncoder(op_label_encoder.LabelEncoder):
+    """The reference lacks the first version, in which a class's number is its position."""
+
+    op_domain = "ai.onnx.ml"
+
+    def _run(self, x: np.ndarray, classes_strings: Any = None, **attributes: Any) -> Any:
+        if classes_strings:
+            numbers, strings = list(range(len(classes_strings))), classes_strings
+            if x.dtype == np.int64:
+                attributes |= {"keys_int64s": numbers, "values_strings": strings}
+            else:
+                attributes |= {"keys_strings": strings, "values_int64s": numbers}
+        return super()._run(x, **attributes)
+
+
 class TfIdfVectorizer(op_tfidf_vectorizer.TfIdfVectorizer):
     """The reference counts through to each offset, however far beyond the pool that lies."""
 
@@ -66,6 +85,16 @@ class TfIdfVectorizer(op_tfidf_vectorizer.TfIdfVectorizer):
     def _run(self, x: np.ndarray, *, max_skip_count: int, **attributes: Any) -> Any:
         skips = min(max_skip_count, x.size)  # and it tries each skip, however far beyond the row
         return super()._run(x, max_skip_count=skips, **attributes)
+
+
+class RegexFullMatch(OpRun):
+    """The reference reads the pattern as one of Python's."""
+
+    op_domain = ""
+
+    def _run(self, x: np.ndarray, pattern: str) -> Any:
+        matches = map(compile_re2(pattern).fullmatch, x.flat)
+        return (np.fromiter(map(bool, matches), bool, x.size).reshape(x.shape),)
 
 
 class StringNormalizer(OpRun):
@@ -104,4 +133,12 @@ def _recased(word: str, change: Callable[[str], str]) -> str:
     return "".join(new if len(new := change(old)) == 1 else old for old in word)
 
 
-OWN_OPS = [CategoryMapper, DictVectorizer, StringNormalizer, TfIdfVectorizer, ZipMap]
+OWN_OPS = [
+    CategoryMapper,
+    DictVectorizer,
+    LabelEncoder,
+    RegexFullMatch,
+    StringNormalizer,
+    TfIdfVectorizer,
+    ZipMap,
+]

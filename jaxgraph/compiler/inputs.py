@@ -19,6 +19,7 @@ from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 from jaxgraph.util.memory import aligned_copy
 
 _WORTH_ALIGNING = 1 << 16  # bytes. JAX copies an unaligned array once more.
+_TEXT = "OSTU"  # NumPy's kinds of array that can hold strings
 
 
 class Accepted(dict[str, Any]):
@@ -183,7 +184,9 @@ def _accept_tensor(name: str, data: Any, declared: Declared) -> Any:
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise Error(f"input {name!r} is not an array: {error}") from None
     require_shape(name, array.shape, declared)
-    dtype = declared.dtype or (np.dtype(object) if array.dtype.kind in "US" else array.dtype)
+    dtype = declared.dtype or (np.dtype(object) if array.dtype.kind in _TEXT else array.dtype)
+    if dtype.kind == "O" and array.dtype.kind in _TEXT:
+        return _strings(name, array)
     if isinstance(data, list | tuple) and array.dtype == np.float64:
         return _with_exact_integers(name, data, _converted(name, array, dtype))
     if array.dtype == dtype:
@@ -199,6 +202,16 @@ def _accept_tensor(name: str, data: Any, declared: Declared) -> Any:
         if not array.is_fully_addressable:
             raise Error(f"input {name!r} lies in several processes, and must be {dtype} already")
     return _converted(name, np.asarray(array), dtype)
+
+
+@exhaustion_as_error
+def _strings(name: str, array: np.ndarray) -> np.ndarray:
+    """As in ONNX Runtime, an object stands for its `str`: pandas' NaN is "nan"."""
+    read = bytes.decode if array.dtype.kind == "S" else str
+    try:
+        return np.fromiter(map(read, array.flat), object, array.size).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise Error(f"input {name!r} holds bytes that are not UTF-8: {error}") from None
 
 
 def _with_exact_integers(name: str, data: Any, array: np.ndarray) -> np.ndarray:
@@ -242,12 +255,9 @@ def _always_fits(given: np.dtype, dtype: np.dtype) -> bool:
 
 @exhaustion_as_error
 def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    is_text = array.dtype.kind in "OUS"
     is_other = array.dtype.names or (array.dtype.kind in "cMm" and dtype.kind != "c")
-    if is_other or is_text != (dtype.kind == "O"):
+    if is_other or array.dtype.kind in _TEXT or dtype.kind == "O":
         raise Error(f"input {name!r} must hold {Declared(dtype=dtype)}, not {array.dtype}")
-    if is_text:
-        return array.astype(str).astype(object)
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
         if all(is_float(each) or each.kind == "c" for each in (array.dtype, dtype)):
