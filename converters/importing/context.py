@@ -106,6 +106,11 @@ class Context(Builder):
         """The value's content, if shapes and constants alone decide it."""
         return self.importer.known.content(value)
 
+    def depends_on_data(self, value: Value) -> bool:
+        """Whether only a run can tell its content."""
+        known = self.importer.known
+        return bool(value.type.size) and value not in known and not known.is_sized(value)
+
     def static(self, value: Any) -> np.ndarray:
         """The content of a value, or of an attribute. If it depends on data, a stage ends here.
 
@@ -183,6 +188,11 @@ class Context(Builder):
     def require(self, condition: bool, complaint: str) -> None:
         if not condition:
             raise Error(complaint)
+
+    def refuse(self, **attributes: int) -> None:
+        """For attributes that are implemented only at zero."""
+        for name, value in attributes.items():
+            self.require(not value, f"{name} is not supported")
 
     def require_room(self, subject: str, shape: Iterable[int], dtype: Any) -> None:
         """For what is no node's result, or is allocated before there is a node."""

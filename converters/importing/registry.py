@@ -5,7 +5,8 @@
 
 Inputs come by position, None where absent, and attributes by keyword, with the defaults of the
 node's opset filled in. So one parameter serves an attribute that a later opset made an input. The
-signature says what is implemented: a node with any other attribute is refused.
+signature says what is implemented: a node with any other attribute is refused. An input may be
+absent if its parameter has a default, or is annotated `| None`.
 """
 
 from __future__ import annotations
@@ -72,7 +73,8 @@ class Converter:
         for name, value in bound.arguments.items():
             parameter = self._signature.parameters[name]
             is_input = isinstance(value, str) and name not in node.attrs
-            if is_input and not value and parameter.default is parameter.empty:
+            is_optional = str(parameter.annotation).endswith("| None")
+            if is_input and not value and parameter.default is parameter.empty and not is_optional:
                 raise Error(f"its input {name!r} is missing")
         if find_schema(node.domain, node.op_type, node.opset) is None:
             self._check_attribute_types(node)

@@ -191,7 +191,8 @@ def _scan_node(
 @converts("Scan")
 def scan(
     c: Context,
-    *inputs: Value,
+    first: Value | None,  # in opset 8 the lengths, which are optional
+    *others: Value,
     body: SourceGraph,
     num_scan_inputs: int,
     scan_input_axes: Ints = None,
@@ -200,10 +201,11 @@ def scan(
     scan_output_directions: Ints = None,
     directions: Ints = None,
 ) -> Values:
+    inputs = others if first is None or c.opset < 9 else (first, *others)
     c.require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is out of range")
-    require_fit(c, body, len(inputs) - (c.opset < 9))
+    require_fit(c, body, len(inputs))
     if c.opset < 9:
-        return _batched_scan(c, inputs, body, num_scan_inputs, directions)
+        return _batched_scan(c, first, inputs, body, num_scan_inputs, directions)
     state, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
     for i, axis in enumerate(scan_input_axes or ()):
         scanned[i] = _move_axis(c, scanned[i], c.axis(axis, scanned[i].rank), 0)
@@ -231,11 +233,15 @@ def _scan_rows(
 
 
 def _batched_scan(
-    c: Context, inputs: Sequence[Value], body: SourceGraph, count: int, directions: Ints
+    c: Context,
+    lengths: Value | None,
+    tensors: Sequence[Value],
+    body: SourceGraph,
+    count: int,
+    directions: Ints,
 ) -> Values:
     """Opset 8: everything has a batch axis in front, and each row may have its own length."""
-    lengths, *tensors = inputs
-    c.require(count <= len(tensors) and tensors[-1].rank > 1, "needs [batch, length, ...] to scan")
+    c.require(tensors[-1].rank > 1, "needs [batch, length, ...] to scan")
     batch, longest = tensors[-1].shape[:2]
     c.require_nodes(batch * (1 + len(list(walk(body.nodes)))))
     c.copies *= batch

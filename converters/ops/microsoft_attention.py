@@ -35,7 +35,7 @@ def attention(
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,  # only for do_rotary
 ) -> tuple[Value, ...]:
-    _refuse(c, past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
+    c.refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
     c.require(x.rank == 3 and weights.rank == 2, f"cannot project {x.type} by {weights.type}")
     q, k, v = _unpack(c, _biased(c, c.matmul(x, weights), bias), num_heads, qkv_hidden_sizes)
     k, v = _with_stacked_past(c, k, v, past)
@@ -63,7 +63,7 @@ def quantized_attention(
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
 ) -> tuple[Value, ...]:
-    _refuse(c, past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
+    c.refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
     c.require(x.rank == 3 and weights.rank == 2, f"cannot project {x.type} by {weights.type}")
     product = c.matmul(centred(c, x, x_zero), centred(c, weights, weight_zero))
     factor = c.mul(c.as_type(x_scale, np.float32), c.as_type(weight_scale, np.float32))
@@ -197,11 +197,6 @@ def _of_beams(c: Context, cache: Value, indirection: Value | None, filled: Value
     require_in_range(c, beam, beams, "position")
     sources = c.add(c.sub(own, c.mod(own, beams)), beam)
     return c.gather_elements(cache, c.broadcast(sources, shape=cache.shape), axis=0)
-
-
-def _refuse(c: Context, **features: Value | int | None) -> None:
-    for name, given in features.items():
-        c.require(given in (None, 0), f"{name} is not supported")
 
 
 def _biased(c: Context, x: Value, bias: Value | None) -> Value:

@@ -23,9 +23,21 @@ def causal_conv(
     ndim: int = 1,
     channels_last: int = 0,
     state_window: int = 0,
+    state_length: int = 0,
+    state_channels_last: int = -1,
+    state_update_capacity: int = 0,
+    input_channels: int = 0,
+    input_channel_offset: int = 0,
 ) -> tuple[Value, ...]:
     c.require(ndim == 1, "only ndim=1 is supported")
-    c.require(not state_window, "state_window is not supported")
+    c.refuse(
+        state_window=state_window,
+        state_length=state_length,
+        state_channels_last=state_channels_last not in (-1, channels_last),
+        state_update_capacity=state_update_capacity,
+        input_channels=input_channels,
+        input_channel_offset=input_channel_offset,
+    )
     if not channels_last:
         return causal_conv_with_state(
             c, x, kernel, bias, past, activation=activation, dilation=dilation
