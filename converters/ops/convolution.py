@@ -52,23 +52,29 @@ def window_attributes(
     pads: Ints,
     strides: Ints,
     dilations: Ints,
-    ceil_mode: int = 0,
+    ceil_mode: int | None = None,
 ) -> dict[str, Any]:
-    """`strides`, `dilations` and explicit `pads`, into which `auto_pad` and `ceil_mode` go."""
+    """`strides`, `dilations` and explicit `pads`, into which `auto_pad` and `ceil_mode` go.
+
+    Only pools have a `ceil_mode`, and only their window may be larger than the padded input.
+    ONNX Runtime rounds their count of steps towards zero, which leaves one window or none.
+    """
     strides, dilations, given = window_steps(c, spatial, window, auto_pad, pads, strides, dilations)
     explicit = []
     for axis, (size, stride) in enumerate(zip(spatial, strides, strict=True)):
         span = (window[axis] - 1) * dilations[axis] + 1
         before, after = given[axis]
+        least = span if ceil_mode is None else span - stride  # a pool may have no window at all
         if auto_pad.startswith("SAME"):
             total = (-(-size // stride) - 1) * stride + span - size
             before, after = split_padding(total, auto_pad)
-        elif ceil_mode:
+        elif ceil_mode or (ceil_mode is not None and size + before + after < span):
             last_start = -(-(size + before + after - span) // stride) * stride
             if last_start >= size + before:  # a window may not start in the padding at the end
                 last_start -= stride
+            c.require(last_start >= -stride, f"a window of {span} does not fit in {size}")
             after = max(last_start + span - size - before, after)
-        c.require(size + before + after >= span, f"a window of {span} does not fit in {size}")
+        c.require(size + before + after >= least, f"a window of {span} does not fit in {size}")
         explicit.append((before, after))
     padded = [size + sum(pad) for size, pad in zip(spatial, explicit, strict=True)]
     c.require_room("the map of its padded input", padded, bool)

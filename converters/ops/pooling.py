@@ -56,7 +56,7 @@ def average_pool(
         c.require_room("a table of its taps", table, "int64")  # the lowering counts them in NumPy
     if not count_include_pad:
         counted = [(0, 0)] * len(kernel_shape)
-    elif auto_pad.startswith("SAME"):
+    elif auto_pad.startswith("SAME") or (c.opset < 19 and not ceil_mode):  # with any overhang
         counted = attrs["pads"]
     else:  # as in ONNX Runtime and PyTorch, what ceil_mode adds does not count
         _, _, counted = window_steps(c, *geometry)

@@ -106,7 +106,7 @@ def test_what_the_model_cannot_take_gets_the_error_of_an_exact_program(bad):
 @pytest.mark.parametrize(
     ("lines", "complaint"),
     [
-        ("y = MaxPool<kernel_shape=[5]>(x)", "a window of 5 does not fit in 4"),
+        ("y = MaxPool<kernel_shape=[6]>(x)", "a window of 6 does not fit in 4"),
         ("y = Gather<axis=2>(x, four)", "the index 4 is out of range"),
         ("y = Gather<axis=2>(x, i)", "the index 4 is out of range, outside 4 entries"),
         ("y, z = TopK(x, five)", "cannot take 5 of 4"),

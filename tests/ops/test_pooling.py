@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import jaxgraph
+from tests.buckets.support import agree_in_buckets
+from tests.ops.checks import run_op
 from tests.support import Fixed, agree, check_op, floats, ints, one_node, oracle
 
 WINDOWS = [
@@ -84,3 +86,39 @@ def test_max_unpool(shape):
     image = floats(2, 3, 5, 7 if shape else 6)
     pooled = oracle(*one_node("MaxPool", image, outputs=2, **window))
     check_op("MaxUnpool", *pooled.values(), *shape, opset=9, **window)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "node"),
+    [
+        ("MaxPool", {}),
+        ("MaxPool", {"outputs": 2}),
+        ("MaxPool", {"ceil_mode": 1}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("AveragePool", {"count_include_pad": 1, "ceil_mode": 1}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 19}),
+        ("LpPool", {}),
+    ],
+)
+def test_a_window_larger_than_the_input(op_type, node):
+    """The heights give no window, one that overhangs, and some that fit."""
+    steps = {"kernel_shape": [9, 2], "strides": [4, 1], "pads": [1, 0, 0, 0]}
+    model, _ = one_node(op_type, floats(1, 2, 1, 3), **steps, **node)
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    feeds = [{"in0": floats(1, 2, height, 3) - 3} for height in (2, 4, 5, 7, 8, 12)]
+    for feed in feeds[:3]:
+        agree(model, feed, strict=True, precision=None)
+    agree_in_buckets(model, feeds, {"height": [16]}, programs=None)
+
+
+def test_a_quantized_window_larger_than_the_input():
+    x, parameters = np.uint8([[[40, 90]]]), [Fixed(np.float32(0.5)), Fixed(np.uint8(3))] * 2
+    for counts in (0, 1):
+        steps = {"kernel_shape": [3], "strides": [2], "count_include_pad": counts}
+        check_op("QLinearAveragePool", x, *parameters, domain="com.microsoft", **steps)
+
+
+def test_a_window_two_strides_larger_than_the_input_is_refused():
+    with pytest.raises(jaxgraph.Error, match="a window of 6 does not fit in 2"):
+        run_op("MaxPool", floats(1, 1, 2), kernel_shape=[6], strides=[2])
