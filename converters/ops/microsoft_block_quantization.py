@@ -147,7 +147,7 @@ def gather_block_quantized(
 ) -> Value:
     """Gathers first, so that only the chosen rows are ever dequantized.
 
-    An index out of range reads zeros, as in ONNX Runtime.
+    An index out of range is treated as Gather treats it. ONNX Runtime reads zeros there.
     """
     gathered, blocked = c.axis(gather_axis, data.rank), c.axis(quantize_axis, data.rank)
     is_packed = data.dtype == np.uint8 and bits != 8
@@ -162,6 +162,7 @@ def gather_block_quantized(
     c.require(scales.shape == per_block, f"needs scales of the shape {list(per_block)}")
 
     size, wanted = shape[gathered], c.as_type(indices, np.int64)
+    require_in_range(c, indices, size)
     is_inside = c.and_(c.greater_equal(wanted, -size), c.less(wanted, size))
     rows = c.mod(wanted, size)
 
@@ -186,4 +187,4 @@ def gather_block_quantized(
     codes = pick(data, rows, shape[-1])
     y = c.dequantize(codes, pick_parameter(scales), zero_points, to=scales.dtype)
     trailing = (1,) * (data.rank - gathered - 1)
-    return c.where(c.reshaped(is_inside, indices.shape + trailing), y, 0)
+    return c.where(c.reshaped(is_inside, indices.shape + trailing), y, np.nan)

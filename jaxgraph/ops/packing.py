@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from jaxgraph.ops.axes import Axes, Shape
 from jaxgraph.ops.registry import Array, Namespace, portable_op
 
 
@@ -23,7 +24,12 @@ def pack(xp: Namespace, codes: Array, *, radix: int, group: int, word: np.dtype)
     return _from_digits(xp, bits, 2, 8 * word.itemsize, word)
 
 
-@portable_op()
+def _by_rows(words: Shape, **_: int) -> Axes:
+    rows = [*range(len(words) - 1), None]
+    return Axes([rows], [rows])
+
+
+@portable_op(axes=_by_rows)
 def unpack(xp: Namespace, words: Array, *, radix: int, group: int, count: int) -> Array:
     width, word_bits = _width(radix, group), 8 * words.dtype.itemsize
     if word_bits % width:  # numbers straddle words

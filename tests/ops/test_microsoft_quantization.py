@@ -6,6 +6,7 @@ import pytest
 from onnx import helper
 
 import jaxgraph
+from tests.buckets.support import agree_in_buckets
 from tests.ops import running
 from tests.ops.quantized import codes, scales
 from tests.support import Fixed, agree, assert_same, check_op, floats, ints, one_node, oracle
@@ -153,9 +154,28 @@ def test_matmul_bnb4(quant_type, columns, depth, block_size):
         run("MatMulBnb4", identity, codes(U8, 7), weights[1], **node)
 
 
-def test_gather_block_quantized_of_float8_and_out_of_range():
+def test_gather_block_quantized_of_float8():
     data = Fixed(floats(3, 8).astype(ml_dtypes.float8_e4m3fn))
-    check("GatherBlockQuantized", data, ints(2, 3, -4), Fixed(scales(1, 1)), block_size=0)
+    check("GatherBlockQuantized", data, ints(2, 0, -3), Fixed(scales(1, 1)), block_size=0)
+
+
+def test_one_bucket_of_gather_block_quantized_serves_every_length():
+    inputs = Fixed(codes(U8, 9, 16)), ints(1), Fixed(scales(9, 2))
+    model, _ = one_node("GatherBlockQuantized", *inputs, domain="com.microsoft", block_size=16)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    agree_in_buckets(model, [{"in1": np.arange(-2, n)} for n in (1, 3, 5)], {"n": [8]})
+
+
+@pytest.mark.parametrize("token", [3, -4, 2**32 + 1])
+def test_gather_block_quantized_treats_a_token_out_of_range_as_gather_does(token):
+    inputs = Fixed(codes(U8, 3, 16)), ints(1, 1), Fixed(scales(3, 2))
+    model, feed = one_node("GatherBlockQuantized", *inputs, domain="com.microsoft", block_size=16)
+    program, bad = jaxgraph.load(model).compile(feed), {"in1": ints(1, token)}
+    with pytest.raises(jaxgraph.Error, match=f"'node'.*the index {token} is out of range"):
+        program.run(bad)
+    right, wrong = np.asarray(program(bad)["out0"])
+    assert_same(right, oracle(model, feed)["out0"][0])
+    assert np.isnan(wrong).all()
 
 
 @pytest.mark.parametrize(
