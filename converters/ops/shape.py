@@ -6,6 +6,8 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+
 from jaxgraph.converters.importing.context import Context, Item, NeedsHost
 from jaxgraph.converters.importing.importer import is_on_host
 from jaxgraph.converters.importing.registry import converts
@@ -13,6 +15,9 @@ from jaxgraph.ir.dims import maximum, minimum, same
 from jaxgraph.ir.graph import Value
 
 Ints = Value | Sequence[int]  # an input in later opsets, an attribute in earlier ones
+
+# To ONNX Runtime, a slice that ends at one of these goes all the way, in either direction.
+_NO_END = (2**31 - 1, 2**63 - 1)
 
 
 def require_choice(c: Context, attribute: str, value: str, choices: Collection[str]) -> None:
@@ -129,10 +134,16 @@ def slice_(
     axes: Ints | None = None,
     steps: Value | None = None,
 ) -> Value:
-    firsts, lasts = c.dims(starts), c.dims(ends)
-    chosen = c.axes(range(len(firsts)) if axes is None else axes, x.rank)
-    strides = [1] * len(firsts) if steps is None else c.ints(steps)
+    length, *others = (b.type.size if isinstance(b, Value) else len(b) for b in (starts, ends))
+    chosen = c.axes(range(length) if axes is None else axes, x.rank)
+    strides = [1] * length if steps is None else c.ints(steps)
+    fits = {*others, len(chosen), len(strides)} == {length}
+    c.require(fits, "starts, ends, axes and steps must have one length")
     c.require(0 not in strides, "a step is zero")
+    if isinstance(starts, Value) and isinstance(ends, Value) and c.depends_on_data(starts):
+        x = _spans(c, x, starts, ends, chosen, strides)
+        starts, ends = [0 if step > 0 else -1 for step in strides], [_NO_END[-1]] * length
+    firsts, lasts = c.dims(starts), c.dims(ends)
     ranges, flipped = [(0, dim, 1) for dim in x.shape], []
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         first, count = _picked(x.shape[axis], start, end, step)
@@ -145,8 +156,36 @@ def slice_(
     return c.flip(y, axes=sorted(flipped)) if flipped else y
 
 
+def _spans(
+    c: Context, x: Value, starts: Value, ends: Value, axes: Sequence[int], steps: Sequence[int]
+) -> Value:
+    """What lies between a start that is data and its end, clamped as `_picked` clamps them.
+
+    Only its length is a deciding value, so one program serves a window at every offset.
+    """
+    extents = c.literal([x.shape[axis] for axis in axes], np.int64)
+    is_backward = c.literal([step < 0 for step in steps], np.bool_)
+    back = c.cast(is_backward, to=np.int64)
+
+    def position(bound: Value) -> Value:
+        return c.add(bound, c.where(c.less(bound, 0), extents, 0))
+
+    starts, ends = (c.reshaped(c.as_type(each, np.int64), [len(axes)]) for each in (starts, ends))
+    is_endless = c.and_(is_backward, c.or_(*(c.equal(ends, each) for each in _NO_END)))
+    last = c.sub(extents, back)
+    starts = c.min(c.max(position(starts), 0), last)
+    ends = c.min(c.max(c.where(is_endless, -1, position(ends)), c.neg(back)), last)
+    lows = c.add(c.where(is_backward, ends, starts), back)
+    highs = c.add(c.where(is_backward, starts, ends), back)
+    for i, (axis, size) in enumerate(zip(axes, c.dims(c.max(c.sub(highs, lows), 0)), strict=True)):
+        x = c.dynamic_slice(x, as_scalar(c, crop(c, lows, {0: (i, i + 1)})), axis=axis, size=size)
+    return x
+
+
 def _picked(extent: int, start: int, end: int, step: int) -> tuple[int, int]:
     """The first position of a slice, and how many it has."""
+    if step < 0 and any(same(end, each) for each in _NO_END):
+        end = -extent - 1
     start, end = (each + extent if each < 0 else each for each in (start, end))
     # Unlike Python, ONNX clamps a start before the beginning to 0 when stepping backwards.
     last = extent if step > 0 else extent - 1

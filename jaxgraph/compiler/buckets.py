@@ -28,7 +28,7 @@ from jaxgraph.errors import Error, PerformanceWarning
 from jaxgraph.ir import dims
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
-from jaxgraph.rewrites.padding import Bucket, pad
+from jaxgraph.rewrites.padding import Bucket, limits, pad
 from jaxgraph.rewrites.padding.caches import tie_masks
 from jaxgraph.util.cache import Cache
 
@@ -258,7 +258,7 @@ class Buckets:
         for i in dimensions.free:
             bucket, (low, high) = self._ladder(source, i).bucket(sizes[i]), dimensions.range_of(i)
             ranges[i] = range(int(max(bucket[0], low)), int(min(bucket[-1], high)) + 1)
-        return tuple(ranges)
+        return *ranges, *limits(dimensions, ranges, sizes)
 
     def _compile(
         self, source: OpenStage, ranges: tuple[range, ...], cause: str

@@ -13,6 +13,8 @@ from jaxgraph.ir.dims import SMALLEST_OPEN
 
 Capacities = tuple[tuple[str, tuple[int, ...]], ...]  # by the name of a dimension
 
+_LARGEST = 2**63 - 1  # a deciding value may be any int64
+
 
 def _steps(octaves: range, count: int) -> tuple[int, ...]:
     return tuple(2**k + 2**k * i // count for k in octaves for i in range(count))
@@ -39,7 +41,7 @@ class Ladder(NamedTuple):
         rungs = self.capacities if is_own else self.default
         i = bisect.bisect_left(rungs, size)
         below = max(rungs[i - 1] if i else 0, 0 if is_own else max(self.capacities, default=0))
-        first, last = max(below + 1, SMALLEST_OPEN), rungs[i]
+        first, last = max(below + 1, SMALLEST_OPEN), rungs[i] if i < len(rungs) else _LARGEST
         if self.sizes is not None:
             first, last = max(first, self.sizes[0]), min(last, self.sizes[-1])
         return range(first, last + 1)

@@ -26,6 +26,7 @@ from jaxgraph.ir import polynomials
 from jaxgraph.ir.polynomials import Polynomial
 
 SMALLEST_OPEN = 2  # 0 and 1 are never open, since they change what broadcasts and what is empty
+_SMALL_OFFSET = 8  # such as a convolution takes off a length
 
 SizeOf = Callable[[Any], int]  # gives a size, or its polynomial, its value in one call
 
@@ -50,6 +51,7 @@ class Dimensions:
         self.pins: dict[int, Pin] = {}
         self.cause = Pin("", "")  # what a pin would be blamed on now
         self.is_structural = False
+        self.differences: list[Polynomial] | None = None  # the padded sizes that subtract
         self._atoms: list[_Atom | None] = [None] * len(sizes)  # the variables come first
         self._numbers: dict[_Atom, int] = {}
         self._own = own = [polynomials.of_atom(index) for index in range(len(sizes))]
@@ -129,6 +131,13 @@ class Dimensions:
             atom = self._atoms[index]
             found.update(*map(self.variables_of, atom.operands) if atom else [[index]])
         return found
+
+    def subtracts(self, polynomial: Polynomial) -> bool:
+        """Whether it has a negative term, so that it may be far smaller than its variables."""
+        atoms = (self._atoms[index] for indices, _ in polynomial for index in indices)
+        operands = (each for atom in atoms if atom for each in atom.operands)
+        is_own = any(factor < (0 if indices else -_SMALL_OFFSET) for indices, factor in polynomial)
+        return is_own or any(map(self.subtracts, operands))
 
     def spell(self, polynomial: Polynomial) -> str:
         def name(index: int) -> str:

@@ -1,6 +1,6 @@
 """Ops about sizes that are known only at run time.
 
-The first two exist only while a graph has `Dim`s. The padding pass makes the others.
+The first two exist only while a graph has `Dim`s. The others work at a run-time offset.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgraph.ops.axes import Axes, Shape, makes
+from jaxgraph.ops.axes import Axes, Shape, makes, resizes
 from jaxgraph.ops.registry import Array, Namespace, op, portable_op
 
 
@@ -30,7 +30,7 @@ def table(
     return xp.asarray(function(*arguments))
 
 
-@op()
+@op(axes=lambda x, _, *, axis, size: resizes(x, {axis: size}))
 def dynamic_slice(x: Array, start: Array, *, axis: int, size: int) -> Array:
     return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
 

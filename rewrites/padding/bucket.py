@@ -13,10 +13,29 @@ from jaxgraph.ir.polynomials import Polynomial
 from jaxgraph.ops.open_shapes import axes_of, label_sizes
 
 _SAMPLES = 1 << 14  # points of a bucket at which a size is evaluated to find its largest value
+_LEAST_LIMIT = 16
+_SLACK = (
+    2  # how far a difference's capacity may exceed its limit, before the limit is worth a program
+)
+
+
+def limits(
+    dimensions: dims.Dimensions, ranges: Sequence[range], sizes: Sequence[int]
+) -> tuple[range, ...]:
+    """For each of the `differences`, the sizes that a call's bucket serves, or none for "all".
+
+    With `start` and `stop` in one bucket near a million, `stop - start` could be 131,071.
+    If it is 10 in this call, it gets a capacity of 16.
+    """
+    bucket, size_of, found = Bucket(dimensions, ranges), dimensions.at(sizes), []
+    for each in dimensions.differences or ():
+        limit = max(1 << (max(size_of(each), 1) - 1).bit_length(), _LEAST_LIMIT)
+        found.append(range(limit + 1 if bucket.largest(each) > _SLACK * limit else 0))
+    return tuple(found)
 
 
 class Bucket:
-    """`ranges` has the sizes that it serves of each free variable."""
+    """`ranges` has the sizes that it serves of each free variable, and then any `limits`."""
 
     def __init__(self, dimensions: dims.Dimensions, ranges: Sequence[range]) -> None:
         self.dimensions, self.ranges = dimensions, ranges
@@ -26,7 +45,12 @@ class Bucket:
         self.input_shapes: list[tuple[int, ...]] = []
         self.zeroed_inputs: set[int] = set()  # by position: their padding must be zeros
         self.zeroed_outputs: set[int] = set()
-        self._capacities: dict[Polynomial, int] = {}
+        limited = zip(dimensions.differences or (), ranges[len(dimensions.sizes) :], strict=False)
+        self._capacities = {each: sizes[-1] for each, sizes in limited if sizes}
+
+    @property
+    def differences(self) -> list[Polynomial]:
+        return list(filter(self.dimensions.subtracts, self._capacities))
 
     def reserve(self, size: int, capacity: int) -> None:
         """Gives an open size more room than it needs, before any shape depends on it."""
@@ -34,18 +58,21 @@ class Bucket:
             self._capacities[polynomial] = max(self.capacity(size), capacity)
 
     def capacity(self, size: int) -> int:
-        """The largest value of a size in this bucket, or what is reserved for it."""
+        """The largest value of a size in this bucket, or what is reserved for it, or its limit."""
         if (polynomial := dims.open_polynomial(size)) is None:
             return dims.value_of(size)
         if polynomial not in self._capacities:
-            variables = sorted(self.dimensions.variables_of(polynomial))
-            count = round(_SAMPLES ** (1 / len(variables))) // 2
-            # Sizes grow with their variables, but for a remainder, so the ends show the extremes.
-            ends = [[*self.ranges[each][:count], *self.ranges[each][-count:]] for each in variables]
-            with np.errstate(all="ignore"):
-                grid = dict(zip(variables, np.ix_(*map(np.unique, ends)), strict=True))
-                self._capacities[polynomial] = int(self.dimensions.evaluate(polynomial, grid).max())
+            self._capacities[polynomial] = self.largest(polynomial)
         return self._capacities[polynomial]
+
+    def largest(self, polynomial: Polynomial) -> int:
+        variables = sorted(self.dimensions.variables_of(polynomial))
+        count = round(_SAMPLES ** (1 / len(variables))) // 2
+        # Sizes grow with their variables, but for a remainder, so the ends show the extremes.
+        ends = [[*self.ranges[each][:count], *self.ranges[each][-count:]] for each in variables]
+        with np.errstate(all="ignore"):
+            grid = dict(zip(variables, np.ix_(*map(np.unique, ends)), strict=True))
+            return int(self.dimensions.evaluate(polynomial, grid).max())
 
     def shape(self, sizes: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(self.capacity, sizes))

@@ -96,6 +96,15 @@ def slice_(p: Padder, node: Node) -> Value:
     return x
 
 
+@pads("dynamic_slice")
+def dynamic_slice(p: Padder, node: Node) -> Value:
+    """The true window lies inside, but its padding may overhang, and XLA would then move it."""
+    (x, start), axis, size = p.operands(node), node.attrs["axis"], node.attrs["size"]
+    if is_open(size):
+        x = p.fit_axis(x, axis, x.shape[axis] + p.capacity(size))
+    return p.again(node, x, start)
+
+
 @pads("split")
 def split(p: Padder, node: Node) -> Sequence[Value] | None:
     axis, sizes = node.attrs["axis"], node.attrs["sizes"]

@@ -59,6 +59,8 @@ def pad(graph: Graph, dimensions: dims.Dimensions, ranges: Sequence[range]) -> t
         for value in sizes_inputs:
             value.type = TensorType(np.int64, [max(len(bucket.scalars), 1)])
         bucket.guards = dimensions.guards._replace(decisions=())  # only an import decides
+        if dimensions.differences is None:  # the import's own trial finds them
+            dimensions.differences = bucket.differences
         return padded, bucket
 
 

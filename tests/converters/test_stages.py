@@ -32,7 +32,7 @@ def test_a_shape_that_is_an_input_costs_no_cut():
 
 
 def test_independent_cuts_share_a_stage_and_other_work_goes_first():
-    nodes = """k = Add(n, one) a = Slice(x, first, k) m = Sub(n, one) b = Slice(w, m, k)
+    nodes = """k = Add(n, one) a = Slice(x, first, k) m = Sub(n, one) b = Tile(w, m)
         y = Concat<axis = 0>(a, b) z = Exp(x)"""
     program = agree_on_all(model(nodes, "y, z, x, w"), feed(2))
     assert ops_by_stage(program) == [["add", "sub", "exp"], ["slice", "concat"]]
@@ -45,7 +45,7 @@ def test_a_cut_behind_a_cut():
 
 
 def test_one_node_with_two_deciding_values():
-    proto = model("k = Add(n, one) m = Sub(n, one) y = Slice(x, m, k)")
+    proto = model("k = Add(n, one) m = Sub(n, one) y = Slice(x, first, k, first, m)")
     assert ops_by_stage(agree_on_all(proto, feed(2), feed(3))) == [["add", "sub"], ["slice"]]
 
 
