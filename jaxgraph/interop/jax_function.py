@@ -25,7 +25,7 @@ from jaxgraph.converters.importing.frontier import (
 )
 from jaxgraph.converters.reading.source import SourceGraph, SourceNode
 from jaxgraph.errors import Error, did_you_mean
-from jaxgraph.interop import trainable
+from jaxgraph.interop import trainable, widths
 from jaxgraph.ir.constants import Initializer
 from jaxgraph.ir.edit import replace
 from jaxgraph.ir.graph import Node
@@ -47,7 +47,7 @@ class PureFunction(ProcessLocal):
         self._dialect, self._options = dialect, options
         self._interface = Interface(graph, dialect.limits)
         self._graph, self._weights = trainable.separate(graph)
-        self._signatures: Cache[tuple[ImportedStage, Traceable]] = Cache(_SIGNATURES_KEPT)
+        self._signatures: Cache[tuple[ImportedStage, Traceable, bool]] = Cache(_SIGNATURES_KEPT)
         self.__name__ = "onnx_model"
         self._refuse_early()
 
@@ -68,13 +68,19 @@ class PureFunction(ProcessLocal):
             values = self._interface.accept(inputs)
             types = types_of(values)
             with jax.core.eval_context():  # what import evaluates is no part of the caller's trace
-                stage, function = self._signatures.get(
+                stage, function, uses_float64 = self._signatures.get(
                     tuple(types.items()), lambda: self._build(types)
                 )
             _check_key(key, function.random_nodes)
             given = {**params, **values}
             operands = [detached(select(given.__getitem__, slot)) for slot in stage.inputs]
-            outputs = function(operands, detached(key), is_64_bit)
+            is_traced = any(isinstance(x, jax.core.Tracer) for x in operands)
+            is_wide = is_64_bit or any(
+                widths.needs_64_bits(name, inputs.get(name), x, is_traced)
+                for name, x in values.items()
+            )
+            outputs = function(operands, detached(key), is_wide or not uses_float64)
+            outputs = outputs if is_wide else tuple(map(widths.narrowed, outputs))
         return {name: gather(stage.results[name], outputs) for name in self._graph.outputs}
 
     def __repr__(self) -> str:
@@ -114,7 +120,8 @@ class PureFunction(ProcessLocal):
         types = {**types_of(self._weights), **types}
         return Frontier.of(self._graph, overridden=types), types
 
-    def _build(self, types: Mapping[str, DataType]) -> tuple[ImportedStage, Traceable]:
+    def _build(self, types: Mapping[str, DataType]) -> tuple[ImportedStage, Traceable, bool]:
+        """The last says whether the graph has float64 values."""
         options, trained = self._options, dict[str, int]()
 
         def bind_weights(stage: ImportedStage) -> None:
@@ -131,7 +138,8 @@ class PureFunction(ProcessLocal):
         stage = build(
             *self._start(types), self._dialect, options, "to_jax", after_import=bind_weights
         )
-        return stage, Traceable(stage.graph, trained, options.target.platform, options.symbols)
+        function = Traceable(stage.graph, trained, options.target.platform, options.symbols)
+        return stage, function, has_float64(stage.graph)
 
 
 def _require_fixed_shapes(inputs: Any) -> None:

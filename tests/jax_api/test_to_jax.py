@@ -137,3 +137,34 @@ def test_bad_params_are_refused():
 def test_a_compiled_program_points_to_to_jax():
     with pytest.raises(jaxgraph.Error, match="to_jax"):
         jax.jit(compiled(demo))(demo()[1])
+
+
+@pytest.mark.parametrize(
+    ("type", "x"),
+    [
+        ("int64", ints(2**32 + 5, -1)),
+        ("int64", ints(2**30, 2**30)),  # only the result needs 64 bits
+        ("uint64", np.uint64([2**62 + 5, 1])),
+        ("double", np.float64([2**32 + 5, 1e300])),
+    ],
+)
+def test_64_bit_values_are_not_cut_with_64_bit_mode_off(type, x):
+    model = jaxgraph.load(parse(f"g ({type}[2] x) => ({type}[2] y) {{ y = Add(x, x) }}"))
+    fn, params = model.to_jax()
+    for given in (x, x.tolist()):
+        assert_same(np.asarray(fn(params, {"x": given})["y"]), x + x)
+    assert_same(np.asarray(model.to_flax()({"x": x})["y"]), x + x)
+    assert fn(params, {"x": np.ones_like(x)})["y"].dtype.itemsize == 4
+
+
+def test_64_bit_values_in_a_trace():
+    text = "g (int64[1] n, double[1] x) => (m, y) { m = Neg(n) y = Mul(x, w) }"
+    fn, params = jaxgraph.load(parse(text, w=np.float64([2, 3]))).to_jax()
+    feed = {"n": ints(2**32 + 5), "x": np.float64([0.1])}
+    assert jax.jit(lambda p: fn(p, feed)["m"])(params).tolist() == [-(2**32) - 5]
+    feed["n"] = ints(5)
+    gradient = jax.grad(lambda p: fn(p, feed)["y"].sum())
+    assert_same(np.asarray(gradient(params)["w"]), np.float32([0.1, 0.1]))
+    feed["x"] = np.float64([1e300])
+    with pytest.raises(jaxgraph.Error, match="'x' overflows 32 bits"):
+        gradient(params)
