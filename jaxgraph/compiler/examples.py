@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import ast
+import bisect
+import math
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxgraph.compiler.inputs import Interface, dimension_name
-from jaxgraph.converters.reading.source import Declared
+from jaxgraph.converters.dialect import Dialect
+from jaxgraph.converters.importing.frontier import Frontier, import_stage, types_of
+from jaxgraph.converters.reading.source import Declared, SourceGraph
 from jaxgraph.errors import Error
 from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.limits import exhaustion_as_error, require_bytes
+
+_LONGEST_FORMULA = 200  # characters, which keeps Python's parser from nesting too deeply
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "floor": math.floor,
+    "ceiling": math.ceil,
+    "Max": max,
+    "Min": min,
+}
 
 
 @exhaustion_as_error
@@ -22,13 +44,18 @@ def complete(
     seed: int = 0,
     *,
     is_blank: bool = False,
+    model: tuple[SourceGraph, Dialect] | None = None,
 ) -> tuple[dict[str, Any], list[str]]:
     """All inputs, and the dimensions that nothing gave a size and so were taken to be 1.
 
     `given` has an array, or a shape as a tuple, for some of them. Integers are 0 or 1, which suits
     masks and indices alike. Blank inputs take no memory, and are good only for their types.
+    With the `model`, a KV cache gets the head size that its attention needs.
     """
     sizes = interface.named_sizes(given, dims or {})
+    if model:
+        sizes |= _head_sizes(interface, *model, sizes)
+    sizes |= implied_sizes(interface, sizes)
     rng, assumed = np.random.default_rng(seed), dict[str, None]()
 
     def size(name: str, axis: int, dim: int | str | None) -> int:
@@ -53,7 +80,9 @@ def complete(
         numbers = (
             rng.standard_normal(shape) if is_float(declared.dtype) else rng.integers(2, size=shape)
         )
-        array = np.asarray(numbers)
+        # A decoder takes the sum of its mask for the number of tokens.
+        is_mask = name.endswith("attention_mask") and declared.dtype.kind in "iu"
+        array = np.ones(shape, int) if is_mask else np.asarray(numbers)
         return (array.astype(str) if declared.dtype == np.object_ else array).astype(declared.dtype)
 
     inputs = {name: data for name, data in given.items() if not isinstance(data, tuple)}
@@ -61,3 +90,93 @@ def complete(
         if name not in inputs and (name in given or name in interface.required):
             inputs[name] = example(name, declared, given.get(name))
     return inputs, list(assumed)
+
+
+def implied_sizes(interface: Interface, known: Mapping[str, int]) -> dict[str, int]:
+    """The sizes that follow from dimensions named by a formula, if those not known are 1.
+
+    With `past + new`, nothing known gives it the size 2, and its size 8 gives `past` the size 7.
+    """
+    formulas, sizes = _formulas(interface), dict(known)
+    for name in (name for name in formulas if name in known):
+        if unknown := [each for each in _names_in(formulas[name]) if each not in sizes]:
+            sizes |= _solved(formulas[name], sizes, unknown[0], known[name])
+    for name, formula in formulas.items():
+        if (size := _size(formula, sizes)) >= 0:
+            sizes.setdefault(name, size)
+    return {name: size for name, size in sizes.items() if name not in known}
+
+
+def _formulas(interface: Interface) -> dict[str, ast.expr]:
+    shapes = (each.shape or () for each in interface.declared.values())
+    names = dict.fromkeys(dim for shape in shapes for dim in shape if isinstance(dim, str))
+    formulas = {}
+    for name in (name for name in names if len(name) <= _LONGEST_FORMULA):
+        # ONNX Runtime's tools call the sum of `past_length` and `length` the `total_length`.
+        new = name.removeprefix("total_")
+        text = f"past_{new} + {new}" if new != name and {new, f"past_{new}"} <= {*names} else name
+        try:
+            formula = ast.parse(text.strip(), mode="eval").body
+        except (SyntaxError, ValueError):
+            continue
+        # A name such as `batch-size` is no formula: no input has a `batch` or a `size`.
+        if not isinstance(formula, ast.Name) and not names.keys().isdisjoint(_names_in(formula)):
+            formulas[name] = formula
+    return formulas
+
+
+def _names_in(formula: ast.expr) -> list[str]:
+    names = (node.id for node in ast.walk(formula) if isinstance(node, ast.Name))
+    return [name for name in names if name not in _FUNCTIONS]
+
+
+def _size(formula: ast.expr, sizes: Mapping[str, int]) -> int:
+    """Negative if it has none. Nothing but arithmetic is evaluated."""
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.Name(id=name):
+                return sizes.get(name, 1)
+            case ast.BinOp(left, op, right):
+                return _OPERATORS[type(op)](value(left), value(right))
+            case ast.Call(ast.Name(id=name), arguments):
+                return _FUNCTIONS[name](*map(value, arguments))
+        return math.nan
+
+    try:
+        return math.floor(value(formula))
+    except (ArithmeticError, KeyError, TypeError, ValueError):
+        return -1
+
+
+def _solved(formula: ast.expr, sizes: Mapping[str, int], name: str, wanted: int) -> dict[str, int]:
+    """The size of `name` at which a formula that grows with it has the wanted size, if any."""
+
+    def result(size: int) -> int:
+        return _size(formula, {**sizes, name: size})
+
+    size = bisect.bisect_left(range(2**31), wanted, key=result)
+    return {name: size} if result(size) == wanted else {}
+
+
+def _head_sizes(
+    interface: Interface, graph: SourceGraph, dialect: Dialect, known: Mapping[str, int]
+) -> dict[str, int]:
+    """ONNX Runtime's model builder leaves them open. They show once an empty cache has grown."""
+    empty, presents = dict[str, int](), dict[str, str]()
+    for node in (node for node in graph.nodes if node.op_type == "GroupQueryAttention"):
+        for past, present in zip(node.inputs[3:5], node.outputs[1:3], strict=False):
+            match interface.declared.get(past, Declared()).shape:
+                case (_, _, str(length), str(head_size)) if head_size not in known:
+                    empty |= {length: 0, head_size: 0}
+                    presents.setdefault(head_size, present)
+    if not presents:
+        return {}
+    try:
+        types = types_of(complete(interface, {}, empty, is_blank=True)[0])
+        found = import_stage(Frontier.of(graph), types, {}, dialect).types
+    except Error:  # compiling the model says what is wrong with it
+        return {}
+    return {dim: found[name].shape[-1] for dim, name in presents.items() if name in found}

@@ -132,12 +132,19 @@ def diagnose(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PerformanceWarning)
         try:
-            feed, assumed = examples.complete(compiler.interface, inputs or {}, sizes)
+            feed, assumed = examples.complete(
+                compiler.interface,
+                inputs or {},
+                sizes,
+                abs(checked.seed or 0),
+                model=(graph, dialect),
+            )
+            known = compiler.interface.named_sizes(inputs or {}, sizes)
             compilation = compiler.program(feed, dims, checked)
             if can_run:
                 compilation.run(feed)  # compiles the later stages, and puts the weights in place
                 compilation.execute(feed, meter)
-            dimensions = _open_dimensions(compiler, compilation, checked, assumed)
+            dimensions = _open_dimensions(compiler, compilation, checked, known, assumed)
         except Error as failure:
             error = str(failure)
 
@@ -164,19 +171,25 @@ def diagnose(
 
 
 def _open_dimensions(
-    compiler: Compiler, compilation: Compilation, options: Options, assumed: list[str]
+    compiler: Compiler,
+    compilation: Compilation,
+    options: Options,
+    known: dict[str, int],
+    assumed: list[str],
 ) -> list[OpenDimension]:
     """For an exact program, what buckets would make of its sizes, and what `run` has made."""
     if compilation.buckets:
         return compilation.buckets.dimensions()
     declared, types, ladders = compiler.interface.declared, dict(compilation.types), {}
+    sizes = dict.fromkeys(assumed, _TRIAL_SIZE)
+    sizes |= examples.implied_sizes(compiler.interface, known | sizes)
     for name, type in compilation.types.items():
         if isinstance(type, TensorType):
             shape, given = list(type.shape), declared[name].shape or (None,) * type.rank
             for axis, dim in enumerate(given):
                 if not isinstance(dim, int):
                     ladders[dimension := dimension_name(name, axis, dim)] = Ladder()
-                    shape[axis] = _TRIAL_SIZE if dimension in assumed else shape[axis]
+                    shape[axis] = sizes.get(dimension, shape[axis])
             types[name] = TensorType(type.dtype, shape)
     trial = Buckets(compiler.stages(options, is_lazy=True), compiler.interface, ladders)
     trial.serve(compilation.start, types, {})

@@ -36,3 +36,10 @@ def test_int4_weights_stay_small():
     decoder = jaxgraph.load(path).with_state(generation.STATE, dims=STEP, target="h100")
     assert sum(kernel.bytes for kernel in decoder.kernels()) < 130e6
     assert decoder._state.compilation.first.report().weight_bytes < 2 * size
+
+
+@pytest.mark.parametrize("name", ["smollm2-optimum", "smollm2-int4"])
+def test_a_decoder_runs_on_made_up_inputs(name):
+    diagnosis = jaxgraph.load(zoo.path(name)).diagnose()
+    assert diagnosis.error is None
+    assert diagnosis.assumed == ("batch_size", "sequence_length", "past_sequence_length")
