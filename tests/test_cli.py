@@ -229,3 +229,28 @@ def test_a_command_that_shows_no_hlo_compiles_none(arguments, tmp_path):
     with compilations() as seen:
         result = CliRunner().invoke(cli.app, [each.format(path) for each in arguments])
     assert (result.exit_code, seen) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("optimize sum.onnx -o out --precision float16", "precision 'float16'"),
+        ("optimize sum.onnx -o out --precision bfloat16", "precision 'bfloat16'"),
+        ("optimize sum.onnx -o out --target h100", "--target does not apply"),
+        ("optimize sum.onnx -o out --keep-float32 sum", "--keep-float32 does not apply"),
+        ("optimize sum.onnx -o out --tune", "--tune does not apply"),
+        ("optimize sum.onnx -o out --seed 1", "--seed does not apply"),
+        ("optimize sum.onnx -o out --dump-to out", "--dump-to does not apply"),
+        ("optimize sum.onnx -o out --cache-dir out", "--cache-dir does not apply"),
+        ("show sum.onnx onnx --no-optimize", "--no-optimize does not apply"),
+        ("show sum.onnx onnx --dim batch=2", "--dim does not apply"),
+        ("show sum.onnx imported --tune", "--tune does not apply"),
+        ("report sum.onnx -o out --runs 3", "--runs needs --profile"),
+        ("run sum.onnx -o out -i a.npy --shape a=5,3", "--shape does not fit 'a'"),
+        ("verify sum.onnx --reference . --dim batch=2", "cannot resize"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(jaxgraph, line, complaint):
+    np.save("a.npy", floats(2, 3))
+    assert complaint in jaxgraph(line, status=2)
+    assert not Path("out").exists()

@@ -48,8 +48,11 @@ def show(
     from jaxgraph.views.onnx_listing import listing
 
     if form is Form.ONNX:
+        unused = (name for name in vars(settings) if not name.startswith("max_"))
+        settings.refuse("the form onnx, which is the model as it was read", *unused)
         return console.show(listing(settings.load(model).source.graph))
     if form is Form.IMPORTED:
+        settings.refuse("the form imported, which comes before the rules", "tune")
         settings = dataclasses.replace(settings, optimize=False)
     program = settings.compile_whole(model, is_lazy=form is not Form.HLO)
     texts = {Form.STABLEHLO: program.stablehlo, Form.HLO: program.hlo}

@@ -14,6 +14,7 @@ from typer import Argument, Option
 import jaxgraph
 from jaxgraph.cli.console import notice, show
 from jaxgraph.cli.settings import Settings, spare, with_settings
+from jaxgraph.errors import Error
 
 ModelFile = Annotated[Path, Argument(help="An ONNX file.", show_default=False)]
 
@@ -178,6 +179,8 @@ def verify(
     loaded = settings.load(model)
     loaded.require_support()
     has_inputs = reference is not None and os.path.isdir(reference) and not settings.input
+    if has_inputs and (settings.shape or any(isinstance(n, int) for n in settings.dims.values())):
+        raise Error(f"the inputs are those in {reference}: --shape and --dim cannot resize them")
     feed = None if has_inputs else settings.feed(loaded)
     ladders = loaded.ladders(settings.dims, loaded.options({}))
     buckets = {name: ladder.rungs() for name, ladder in ladders.items() if ladder.rungs()}

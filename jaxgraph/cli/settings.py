@@ -73,6 +73,12 @@ class Settings:
         None
     )
 
+    def refuse(self, subject: str, *names: str) -> None:
+        """Raises if one of these options is given, since `subject` would ignore it."""
+        for name in (name for name in names if getattr(self, name) != getattr(Settings, name)):
+            flag = "no-optimize" if name == "optimize" else name.replace("_", "-")
+            raise Error(f"--{flag} does not apply to {subject}")
+
     def load(self, path: Path, *outputs: Path | None) -> Compiler:
         """`outputs` are the files that the command will write."""
         from jaxgraph.compiler.driver import Compiler
@@ -119,14 +125,19 @@ class Settings:
 
     def given(self, compiler: Compiler) -> dict[str, Any]:
         """The arrays and shapes on the command line."""
-        given: dict[str, Any] = {
+        shapes = {
             name: tuple(_integer(size, name) for size in sizes.replace("x", ",").split(",") if size)
             for name, sizes in _pairs(self.shape, "--shape")
         }
+        given: dict[str, Any] = dict(shapes)
         for item in self.input or ():
             is_named = "=" in item and not os.path.exists(item)
             name, _, file = item.partition("=") if is_named else ("", "", item)
-            given |= _read_arrays(Path(file), name, list(compiler.interface.required))
+            arrays = _read_arrays(Path(file), name, list(compiler.interface.required))
+            for key in sorted(arrays.keys() & shapes.keys()):
+                if (shape := arrays[key].shape) != shapes[key]:
+                    raise Error(f"--shape does not fit {key!r} in {file}, which is {list(shape)}")
+            given |= arrays
         return given
 
     def feed(self, compiler: Compiler) -> dict[str, Any]:
@@ -137,7 +148,10 @@ class Settings:
         if self.input and not self.shape:
             compiler.interface.accept(given)  # real data is never mixed with random data unasked
         sizes = compiler.example_sizes(given, self.dims, compiler.options({}))
-        inputs, assumed = examples.complete(compiler.interface, given, sizes, self.seed)
+        model = compiler.source.graph, compiler.dialect
+        inputs, assumed = examples.complete(
+            compiler.interface, given, sizes, self.seed, model=model
+        )
         if assumed:
             notice(f"note: taken to be 1: {', '.join(assumed)}. Set them with --dim or --shape.")
         return inputs

@@ -13,6 +13,8 @@ from jaxgraph.cli.settings import Settings, spare, with_settings
 from jaxgraph.errors import Error
 from jaxgraph.util import atomic
 
+_RUNS = 5
+
 
 @with_settings
 def optimize(
@@ -25,6 +27,8 @@ def optimize(
     """Write the optimized graph as ONNX, for fixed shapes and with the original names."""
     from jaxgraph.interop.onnx_export import export
 
+    unused = "target", "keep_float32", "seed", "tune", "cache_dir", "dump_to", "dump_passes"
+    settings.refuse("optimize, which writes a model for any target and compiles nothing", *unused)
     spare([output], settings.input_files)
     atomic.require_writable(output)
     compiler = settings.load(model)
@@ -47,9 +51,11 @@ def report(
     profile: Annotated[
         bool, Option("--profile", help="Run the model, and show each kernel's time.")
     ] = False,
-    runs: Annotated[int, Option(min=1, help="How many runs the profile averages.")] = 5,
+    runs: Annotated[int, Option(min=1, help="How many runs the profile averages.")] = _RUNS,
 ) -> None:
     """Write one HTML file that links the ONNX nodes, the IR, StableHLO and XLA's HLO."""
+    if runs != _RUNS and not profile:
+        raise Error("--runs needs --profile")
     settings.check_outputs([output], model)
     if profile:
         program, feed = settings.compile(model, output)

@@ -31,6 +31,7 @@ from jaxgraph.ir.ledger import Ledger, Origin
 from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exhaustion_as_error
 from jaxgraph.ops.folding import evaluate
+from jaxgraph.rewrites.engine.rules import HALF_TYPES
 from jaxgraph.util.atomic import PathLike
 
 _FIRST_IR_WITH_DEFAULTS = 4
@@ -44,6 +45,11 @@ def export(
     options: Options,
     path: PathLike | None = None,
 ) -> onnx.ModelProto:
+    if options.precision in HALF_TYPES:
+        raise Error(
+            f"cannot export in the precision {options.precision!r}: "
+            "the ONNX model would keep its own element types"
+        )
     target = None if path is None else saving.checked_path(path, source.files)
     interface = [*source.graph.inputs, *source.graph.outputs]
     for name in interface:

@@ -174,3 +174,10 @@ def test_a_failed_write_changes_nothing(tmp_path, monkeypatch, successes):
     with pytest.raises(jaxgraph.Error, match="No space"):
         program.to_onnx(tmp_path / "model.onnx")
     assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_a_half_precision_is_refused_rather_than_dropped(precision):
+    model = jaxgraph.load(parse("g (float[2,2] x) => (y) { y = MatMul(x, x) }"))
+    with pytest.raises(jaxgraph.Error, match=f"cannot export in the precision '{precision}'"):
+        model.compile(precision=precision).to_onnx()
