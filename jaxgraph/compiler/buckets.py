@@ -7,7 +7,6 @@ one that the user has named, or that follows from an open size of the stage befo
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import warnings
 import weakref
@@ -30,7 +29,7 @@ from jaxgraph.ir import dims
 from jaxgraph.ir.formulas import FormulaWriter, Positions
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
-from jaxgraph.rewrites.padding import pad
+from jaxgraph.rewrites.padding import limits, pad
 from jaxgraph.rewrites.padding.caches import tie_masks
 from jaxgraph.runtime.executable import Dump
 from jaxgraph.util.cache import Cache
@@ -242,7 +241,7 @@ class Buckets:
                 int(max(bucket[0] - added, low)), int(min(bucket[-1] - added, high)) + 1
             )
             largest[i] = ranges[i][-1]
-        return tuple(ranges)
+        return *ranges, *limits(dimensions, ranges, sizes)
 
     def _compile(self, origin: _Origin, row: tuple[int, ...], request: Request) -> CallPlan:
         source, bucket_ranges, variables = origin
@@ -258,7 +257,7 @@ class Buckets:
             writer.guard(source.guards)
             writer.guard(stage.bucket.guards)
             for size, capacity in stage.bucket.capacities.items():
-                writer.require(size, -math.inf, capacity)
+                writer.require(size, stage.bucket.least(size), capacity)
             plan = plan_of(
                 stage, request.frontier, request.answers, tuple(ranges), writer, source.opens
             )

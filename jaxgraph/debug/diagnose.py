@@ -137,13 +137,20 @@ def diagnose(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PerformanceWarning)
         try:
-            feed, assumed = examples.complete(compiler.interface, inputs or {}, sizes)
+            feed, assumed = examples.complete(
+                compiler.interface,
+                inputs or {},
+                sizes,
+                abs(checked.seed or 0),
+                model=(graph, dialect),
+            )
+            known = compiler.interface.named_sizes(inputs or {}, sizes)
             program = compile_program(compiler, feed, dims, checked)
             runner, trials = program._runner, program.tuning
             if can_run:
                 runner.run(feed)  # compiles the later stages, and puts the weights in place
                 runner.execute(feed, meter)
-            dimensions = _open_dimensions(compiler, runner, checked, assumed)
+            dimensions = _open_dimensions(compiler, runner, checked, known, assumed)
         except Error as failure:
             error = str(failure)
 
@@ -170,19 +177,25 @@ def diagnose(
 
 
 def _open_dimensions(
-    compiler: Compiler, runner: Runner, options: Options, assumed: list[str]
+    compiler: Compiler,
+    runner: Runner,
+    options: Options,
+    known: dict[str, int],
+    assumed: list[str],
 ) -> list[OpenDimension]:
     """For an exact program, what buckets would make of its sizes, and what `run` has made."""
     if runner.expected and runner.expected.ladders:
         return runner.compilation.buckets.dimensions(runner.calls)
     declared, types, ladders = compiler.interface.declared, dict(runner.types), {}
+    sizes = dict.fromkeys(assumed, _TRIAL_SIZE)
+    sizes |= examples.implied_sizes(compiler.interface, known | sizes)
     for name, type in runner.types.items():
         if isinstance(type, TensorType):
             shape, given = list(type.shape), declared[name].shape or (None,) * type.rank
             for axis, dim in enumerate(given):
                 if not isinstance(dim, int):
                     ladders[dimension := dimension_name(name, axis, dim)] = Ladder()
-                    shape[axis] = _TRIAL_SIZE if dimension in assumed else shape[axis]
+                    shape[axis] = sizes.get(dimension, shape[axis])
             types[name] = TensorType(type.dtype, shape)
     shared = runner.compilation
     stages, start = compiler.stages(options, shared.stages.keys, is_lazy=True), shared.start(types)
