@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxgraph.compiler.driver import OPTION_NAMES, Compiler
+from jaxgraph.compiler.state_pairs import pairs_of
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error
@@ -183,8 +184,10 @@ class Model:
         if options.tune and dims is None:
             raise Error("with a state, tune needs the dims of the step that it is to time")
         expected = None if dims is None else self._compiler.expected(dims, options)
-        options, trials = tuned(self._compiler, options, {}, expected)
-        return StatefulProgram(State(self._compiler, state, options, expected), trials)
+        compiler, pairs = self._compiler, pairs_of(self._compiler.source.graph, state)
+        options, trials = tuned(compiler, options, {}, expected, pairs)
+        runner = Runner(compiler, options, compiler.compilation(options, state=pairs), expected)
+        return StatefulProgram(State(runner), trials)
 
     def diagnose(
         self,

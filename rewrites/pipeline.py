@@ -23,7 +23,16 @@ from jaxgraph.rewrites.simplify import (
     scales,
     shapes,
 )
-from jaxgraph.rewrites.targets import cpu, gpu, layout, precision, small_weights, state, subnormals
+from jaxgraph.rewrites.targets import (
+    cpu,
+    decoding,
+    gpu,
+    layout,
+    precision,
+    small_weights,
+    state,
+    subnormals,
+)
 
 Rules = tuple[Rule, ...]
 
@@ -219,7 +228,30 @@ PASSES = (
         "matrix layout",
         (Only([_GPU, _RUN, _NO_MESH], layout.align_weight, layout.integer_weight_outputs_first),),
     ),
-    Pass("state", (Only([_HELD], state.append_in_place),)),
+    Pass(
+        "decoding",
+        (
+            Only([_HELD], state.append_in_place),
+            Only(
+                [_GPU, _HELD],
+                state.hold_as_attention_reads,
+                decoding.weight_outputs_first,
+                decoding.store_residual_stream,
+            ),
+        ),
+    ),
+    # It takes apart the norms by which the pass before finds the residual stream.
+    Pass(
+        "row products",
+        (
+            Only(
+                [_GPU, _RUN, _NO_MESH, _NOT_HIGHEST],
+                decoding.row_product,
+                decoding.codes_in_row_product,
+                decoding.one_code_for_each_thread,
+            ),
+        ),
+    ),
     # Last, so that no other rule meets these forms.
     Pass(
         "range and digits",
@@ -238,6 +270,9 @@ TUNABLE: Rules = (
     cpu.winograd,
     small_weights.weight_in_slabs,
     gpu.attention_to_cudnn,
+    decoding.row_product,
+    decoding.one_code_for_each_thread,
+    decoding.codes_in_row_product,
     dots.merge_dots,
 )
 

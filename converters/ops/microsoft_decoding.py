@@ -110,7 +110,9 @@ def group_query_attention(
     require_in_range(c, seqlens_k, k.shape[2], "position")
     keys = parts.key_positions(c, k.shape[2])
     before = local_window_size - 1 if local_window_size > 0 else -1  # the query is in the window
-    allowed = [c.less(keys, lengths), *parts.window(c, queries, keys, before, 0 if causal else -1)]
+    is_last = same(count, 1) and query_seqlens is None  # then the length hides the later keys
+    after = 0 if causal and not is_last else -1
+    allowed = [c.less(keys, lengths), *parts.window(c, queries, keys, before, after)]
     bias = parts.masked(c, bias and parts.for_all_keys(c, bias, k.shape[2]), allowed, q.dtype)
     operands = k, v, bias
     if head_sink is not None or smooth_softmax == 1:

@@ -58,6 +58,13 @@ def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
     return y.reshape(*x.shape[:-1], len(weight))
 
 
+@op(product=True)
+def row_matmul(x: Array, weight: Array, *, axis: int) -> Array:
+    """One row times a matrix whose `axis` is summed, as one reduction. The result is float32."""
+    row = jnp.expand_dims(widen(x).reshape(-1), 1 - axis)
+    return (widen(weight) * row).sum(axis).reshape(*x.shape[:-1], -1)
+
+
 # The wide vectors are for the quantization around it.
 @op(axes=_matmul_axes, cpu_options=WIDE_VECTORS)
 def integer_matmul(a: Array, b: Array) -> Array:

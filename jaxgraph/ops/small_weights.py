@@ -28,6 +28,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 SLAB = 16  # 32 rows gain a tenth, and take three times as long to compile
 _CACHED_SUMS = 1 << 18  # elements. Where there would be more, a higher slab is worth its time.
+_MOST_SHARED_CODES = 1 << 26  # in one of a GPU's sums for several rows. XLA would store more.
 # The default schedule widens all weights first, since nothing that they depend on is pending.
 _ONE_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
@@ -89,13 +90,53 @@ def packed_slab_matmul(
 
 
 @op(product=True)
-def packed_reduce_matmul(
-    x: Array, words: Array, scales: Array, zeros: Array, *, bits: int, blocks: int
+@_traced_once
+def packed_row_matmul(
+    x: Array,
+    words: Array,
+    scales: Array,
+    zeros: Array,
+    *,
+    bits: int,
+    blocks: int,
+    by_word: bool,
 ) -> Array:
-    """The same for a GPU, where a sum along each row is one kernel that stores no matrix."""
-    weight = _dequantized(words, scales, zeros, bits, blocks, axis=1)
-    rows = x.astype(np.float32).reshape(*x.shape[:-1], 1, *weight.shape[1:])
-    return (rows * weight).sum((-3, -2, -1)).astype(x.dtype)
+    """The same for a GPU, where a sum along each row is one kernel that stores no matrix.
+
+    With `by_word` a thread adds up the codes of a word and scales them once. Else it has one code.
+    The result is float32.
+    """
+    rows = x.astype(np.float32).reshape(-1, blocks, words.shape[1] // blocks, 32 // bits)
+    step = len(words) if len(rows) == 1 else max(_MOST_SHARED_CODES // x.shape[-1], 1)
+
+    def sums(start: int) -> Array:
+        part = [
+            each[start : start + step] if len(each) > 1 else each for each in (words, scales, zeros)
+        ]
+        if by_word:
+            terms = _terms_by_word(rows, part[0], part[1], part[2], bits)
+        else:
+            weight = _dequantized(part[0], part[1], part[2], bits, blocks, axis=1)
+            terms = [weight * row for row in rows]
+        # One reduction for all rows, so that they share the reading and the unpacking.
+        starts, axes = [np.float32(0)] * len(terms), range(1, terms[0].ndim)
+        return jnp.stack(lax.reduce(terms, starts, lambda a, b: [*map(operator.add, a, b)], axes))
+
+    return jnp.hstack([*map(sums, range(0, len(words), step))]).reshape(*x.shape[:-1], -1)
+
+
+def _terms_by_word(
+    rows: Array, words: Array, scales: Array, zeros: Array, bits: int
+) -> list[Array]:
+    words, per_word = words.reshape(len(words), *rows.shape[1:3]), rows.shape[3]
+    scales, zeros = (each.astype(np.float32)[..., None] for each in (scales, zeros))
+    unit = 1 / (per_word << bits)  # of a code, so that no sum overflows before it is scaled
+    codes = [
+        (((words >> i * bits) & (2**bits - 1)).astype(np.float32) - zeros) * unit
+        for i in range(per_word)
+    ]
+    scales = scales * (per_word << bits)
+    return [_sum(code * row[..., i] for i, code in enumerate(codes)) * scales for row in rows]
 
 
 @op(cpu_options=_ONE_AT_A_TIME)

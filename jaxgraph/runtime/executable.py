@@ -23,7 +23,7 @@ from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exhaustion, exhaustion_as_error
 from jaxgraph.ops.registry import OPS, Array, is_random, onnx_semantics
-from jaxgraph.runtime import buffers, stored
+from jaxgraph.runtime import buffers, gpu_models, stored
 from jaxgraph.runtime.lowering import Lowering, xla_options
 from jaxgraph.runtime.processes import require_own_runtime
 from jaxgraph.runtime.targets import Target
@@ -239,6 +239,8 @@ class Executable:
             buffers.require_cpu_can_index(self.graph)
             for op in {node.op for node in self.graph.walk()} & OPS.keys():
                 options |= OPS[op].cpu_options or {}
+        elif self.target.platform == "gpu" and self._replicated.num_devices == 1:
+            options |= gpu_models.one_graph()
         if any(node.op == "cudnn_attention" for node in self.graph.walk()):
             options |= self.target.fused_attention.options
         with self._refusals(), onnx_semantics():

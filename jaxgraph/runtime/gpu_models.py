@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -117,6 +118,21 @@ _DEVICELESS = {
 }
 # XLA would merge the projections that `merge_dots` leaves apart, joining their weights on each run.
 SEPARATE_DOTS = {"xla_gpu_dot_merger_threshold_mb": 0}
+
+
+COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION"  # XLA's own
+
+
+def one_graph() -> dict[str, Any]:
+    """Makes a whole call one CUDA graph, with the convolutions, loops and short runs of kernels.
+
+    Not every convolution can be captured, so the user's own XLA_FLAGS go first.
+    """
+    options = {
+        "xla_gpu_enable_command_buffer": f"{COMMANDS},WHILE,CONVOLUTION",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 class Support(NamedTuple):

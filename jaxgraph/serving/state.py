@@ -11,11 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.forms import Form
-from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.signature import Signature
-from jaxgraph.compiler.state_pairs import Pair, pairs_of
+from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.importing.frontier import Data
 from jaxgraph.errors import Error
 from jaxgraph.ir.types import TensorType
@@ -31,20 +28,13 @@ _Outcome = tuple[Step, dict[str, Data], Held]  # a step, its outputs, and the st
 
 
 class State(ProcessLocal):
-    def __init__(
-        self,
-        compiler: Compiler,
-        patterns: Mapping[str, str | None],
-        options: Options,
-        expected: Signature | None = None,
-    ) -> None:
-        if options.partitioning:
+    def __init__(self, runner: Runner) -> None:
+        """The runner's compilation says what is held."""
+        if runner.options.partitioning:
             raise Error("a state cannot be combined with a mesh")
-        graph = compiler.source.graph
-        self._pairs, self._constants = pairs_of(graph, patterns), graph.constants
+        self.runner, compiler, graph = runner, runner.compiler, runner.source.graph
+        self._pairs, self._constants = runner.compilation.stages.state, graph.constants
         self._names = dict.fromkeys(pair.input for pair in self._pairs)
-        compilation = compiler.compilation(options, state=self._pairs)
-        self.runner = Runner(compiler, options, compilation, expected)
         self.runner.interface = interface = copy.copy(compiler.interface)
         interface.required = {k: x for k, x in interface.required.items() if k not in self._names}
         fed_back = {pair.output for pair in self._pairs}
@@ -52,7 +42,7 @@ class State(ProcessLocal):
         self._held: Held | None = None
         self._has_failed = False
         self._lock = threading.Lock()
-        if expected:
+        if runner.expected:
             self.runner.prepare(self._as_at_first)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> State:
@@ -78,10 +68,14 @@ class State(ProcessLocal):
             with exhaustion_as_error:
                 _, outputs, after = self._advance(self.runner.accept(inputs), self._held)
                 self._held, self._has_failed = after, False
-                returned = dict(zip(self.outputs, map(outputs.get, self.outputs), strict=True))
-                return host_arrays.to_numpy(returned, may_take=self.runner.first.is_last)
+                return self.returned(outputs)
         finally:
             self._lock.release()
+
+    def returned(self, outputs: dict[str, Data]) -> dict[str, Data]:
+        """Those that feed no input, on the host."""
+        own = dict(zip(self.outputs, map(outputs.get, self.outputs), strict=True))
+        return host_arrays.to_numpy(own, may_take=self.runner.first.is_last)
 
     def rehearsal(self, inputs: Mapping[str, Any]) -> Callable[[Caller], dict[str, Data]]:
         """What runs the next step as often as it is called, on a copy of the state."""

@@ -9,11 +9,7 @@ from typing import Any
 
 from jaxgraph.compiler.options import Options
 from jaxgraph.rewrites.pipeline import TUNABLE
-from jaxgraph.runtime.gpu_models import SEPARATE_DOTS
-
-_WITH_CONVOLUTIONS = (
-    "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
-)
+from jaxgraph.runtime.gpu_models import COMMANDS, SEPARATE_DOTS
 
 
 @dataclass(frozen=True)
@@ -43,10 +39,15 @@ _OF_XLA = {
         _xla("with Eigen's dots", xla_cpu_experimental_ynn_fusion_type=""),
     ),
     "gpu": (
+        _xla("without CUDA graphs", xla_gpu_enable_command_buffer=""),
         _xla(
-            "with convolutions in CUDA graphs",
+            "with convolutions outside the CUDA graph",
             "conv",
-            xla_gpu_enable_command_buffer=_WITH_CONVOLUTIONS,
+            xla_gpu_enable_command_buffer=COMMANDS,
+        ),
+        _xla(
+            "with a CUDA graph's kernels side by side",
+            xla_gpu_command_buffer_scheduling_mode="CONCURRENT",
         ),
         _xla(
             "with cuBLASLt for Triton's dots",

@@ -19,11 +19,14 @@ from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.signature import Signature
+from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.importing.frontier import types_of
 from jaxgraph.errors import Error
 from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.runtime.executable import KeySequence
+from jaxgraph.serving.run import Caller
 from jaxgraph.serving.runner import Runner
+from jaxgraph.serving.state import State
 from jaxgraph.tuning.alternatives import Alternative, alternatives
 from jaxgraph.tuning.trial import Trial
 from jaxgraph.util import progress
@@ -48,10 +51,12 @@ def tuned(
     options: Options,
     inputs: Mapping[str, Any],
     signature: Signature | None = None,
+    state: tuple[Pair, ...] = (),
 ) -> Tuned:
     """If the options ask for it, the tuner runs: once for them and a signature.
 
-    It times `inputs`, and makes up those of the signature that are only shapes, or left out.
+    It times `inputs`, and makes up those of the signature that are only shapes, or left out. With
+    a `state` it times that step, with the tensors held.
     """
     if options.tune is None:
         return Tuned(options)
@@ -62,14 +67,17 @@ def tuned(
         shapes = interface.shapes_among(inputs)
         given = {name: x for name, x in inputs.items() if name not in shapes}
         shapes = {name: type.shape for name, type in types.items() if isinstance(type, TensorType)}
-        return _tune(
-            compiler, options, interface.accept(examples.complete(interface, shapes | given)[0])
-        )
+        feed = interface.accept(examples.complete(interface, shapes | given)[0])
+        return _tune(compiler, options, feed, state)
 
-    return compiler.tunings.get((options, signature and tuple(signature.types.items())), choose)
+    return compiler.tunings.get(
+        (options, state, signature and tuple(signature.types.items())), choose
+    )
 
 
-def _tune(compiler: Compiler, options: Options, inputs: Mapping[str, Any]) -> Tuned:
+def _tune(
+    compiler: Compiler, options: Options, inputs: Mapping[str, Any], state: tuple[Pair, ...]
+) -> Tuned:
     assert options.tune is not None
     if not options.target.can_run or options.partitioning or options.dump:
         raise Error("tune needs one device that can run the model, and no dump_to")
@@ -78,10 +86,18 @@ def _tune(compiler: Compiler, options: Options, inputs: Mapping[str, Any]) -> Tu
 
     def runner(options: Options, **settings: Any) -> Runner:
         # All draw the same random numbers, and none of the user's series.
-        stages = compiler.stages(options, KeySequence(0), **settings)
-        made = Runner(compiler, options, Compilation(stages, compiler.interface), signature, True)
+        stages = compiler.stages(options, KeySequence(0), state=state, **settings)
+        made = Runner(
+            compiler, options, Compilation(stages, compiler.interface), signature, not state
+        )
         made.prepare()
         return made
+
+    def call_of(runner: Runner) -> Call:
+        if not state:
+            return functools.partial(runner.run, inputs)
+        again = (held := State(runner)).rehearsal(inputs)
+        return lambda: held.returned(again(Caller()))
 
     first = runner(plain, is_lazy=True).first
     key = b"tuning" + first.executable.key + ascii(plain.rules.disable).encode()
@@ -90,11 +106,11 @@ def _tune(compiler: Compiler, options: Options, inputs: Mapping[str, Any]) -> Tu
     else:
 
         def program(chosen: Sequence[Alternative]) -> Call:
-            return functools.partial(runner(_applied(plain, chosen)).run, inputs)
+            return call_of(runner(_applied(plain, chosen)))
 
         stages = [first]
         if not first.is_last:  # only a run shows the others
-            (whole := runner(plain, cache=cache)).run(inputs)
+            call_of(whole := runner(plain, cache=cache))()
             stages = whole.compiled_stages()
         graphs = [stage.imported.graph for stage in stages]
         fired = {each.rule for graph in graphs for each in graph.ledger.applications}

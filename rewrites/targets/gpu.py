@@ -20,6 +20,7 @@ from jaxgraph.rewrites.engine.helpers import is_costly_to_copy, made_by, number
 from jaxgraph.rewrites.engine.pattern import AnyOf, Const, Op, Scalar
 from jaxgraph.rewrites.engine.rules import HALF_TYPES, Declined, Outcome, RuleContext, rule
 from jaxgraph.rewrites.targets import masks
+from jaxgraph.rewrites.targets.state import is_cache
 
 _LARGEST_HEAD = 128  # on every GPU that has the kernel
 # In float32, a bias of this size rounds away any score below 32.
@@ -54,7 +55,7 @@ def attention_to_cudnn(
     if bias:
         key: Any = (_unguarded(root), q.shape[2], k.shape[2])
         known = memo[key] = memo.get(key) or masks.structure(*key)
-    if known.length is not None and context.weight_split:  # JAX would not split the lengths
+    if known.lengths and context.weight_split:  # JAX would not split the lengths
         known = masks.Structure(known.is_causal)
     # Not every version of cuDNN takes these, and a refusal would fail the whole compilation.
     if k.shape[2] == 1 or (not known.is_complete and k.shape[2] % 2):
@@ -73,7 +74,8 @@ def attention_to_cudnn(
     scale = root.attrs["scale"]
     if (early := factor_for_queries(root.attrs.get("query_scale", 1), q.dtype)) != 1:
         q, scale = b.mul(q, early, like=root), scale / early
-    zeroes, operands, masked = root.attrs.get("zero_masked_rows", False), [], None
+    zeroes, operands = root.attrs.get("zero_masked_rows", False), []
+    masked, empty, fill = None, None, 0 if zeroes else np.nan
     if not known.is_complete:
         key = (bias[0], q.dtype, q.shape[2], k.shape[2], zeroes)
         if key not in memo or not memo[key][0].uses:
@@ -82,21 +84,22 @@ def attention_to_cudnn(
         operands.append(distances)
         if lost is not None:  # a row that a finite mask covers whole is uniform in the model
             q = b.where(lost, 0, q, like=root)
-        if masked is not None and masked.shape[1:3] == (1, 1):
+        if masked is not None and masked.shape[1:3] == (1, 1) and not is_cache(v):
             v, masked = b.where(masked, 0, v, like=root), None  # fuses into what computes v
-    if known.length is not None:
-        key = ("lengths", known.length, q.shape[0], k.shape[2], known.is_complete)
+    if known.lengths:
+        key = ("lengths", known.lengths, q.shape[0], k.shape[2], known.is_complete)
         if key not in memo or not memo[key][0].uses:
             memo[key] = _lengths(b, bias[0].producer or root, *key[1:])
         lengths, empty = memo[key]
         operands.append(lengths)
-        if empty is not None:
-            v = _filled(b, root, empty, 0 if zeroes else np.nan)
+        if empty is not None and not is_cache(v):
+            v, empty = _filled(b, root, empty, fill), None
     causal = {"is_causal": True} if known.is_causal else {}
     y = b.cudnn_attention(q, k, v, *operands, scale=scale, like=root, **causal)
     # This is a kernel for each layer, which a half `precision` does not spend on NaN scores.
     if root.attrs.get("zero_nan_rows") and context.precision not in HALF_TYPES:
         y = b.where(b.is_nan(y, like=root), 0, y, like=root)
+    y = y if empty is None else b.where(empty, fill, y, like=root)
     return y if masked is None else b.where(masked, 0, y, like=root)
 
 
@@ -131,11 +134,13 @@ def _filled(b: Builder, attention: Node, empty: Value, fill: float) -> Value:
 
 
 def _lengths(
-    b: Builder, like: Node, length: Value, batch: int, keys: int, is_only_mask: bool
+    b: Builder, like: Node, limits: tuple[Value, ...], batch: int, keys: int, is_only_mask: bool
 ) -> tuple[Value, Value | None]:
     """Each example's number of keys, which cuDNN needs to be positive, and where it was not."""
     emit = functools.partial(b.emit, like=like)
-    lengths = emit("cast", emit("min", emit("max", length, 1), keys), to=np.int32)
+    within = [emit("cast", emit("min", emit("max", x, 0), keys), to=np.int32) for x in limits]
+    length = functools.reduce(functools.partial(emit, "min"), within)
+    lengths = emit("max", length, 1)
     lengths = emit("broadcast", emit("reshape", lengths, shape=[length.type.size]), shape=[batch])
     return lengths, emit("less", length, 1) if is_only_mask else None
 
@@ -219,6 +224,8 @@ def zero_attention_operands(b: Builder, root: Node, attention: Node, empty: Valu
         return Declined("the mask differs between heads or queries")
     if len(attention.output.uses) > 1:
         return Declined("the attention has another user")
+    if is_cache(attention.inputs[2]):
+        return Declined("the values are a KV cache, which that would copy")
     if is_costly_to_copy(attention.inputs[0]):
         return Declined("the operands are large, and may come straight from their dots")
     # Queries and keys too, so that no NaN in them gets through.

@@ -23,29 +23,29 @@ _LARGEST = 2**26  # elements of a mask that is evaluated
 @dataclass(frozen=True)
 class Structure:
     is_causal: bool = False  # query i gives no weight to the keys after i
-    length: Value | None = None  # no weight from this key on: one for all, or for each example
+    lengths: tuple[Value, ...] = ()  # no weight from these keys on: for all, or by example
     is_complete: bool = False  # the bias says nothing else
 
 
 def structure(bias: Value, queries: int, keys: int) -> Structure:
     reader = _Reader(keys)
     reader.read_bias(bias, _DEEPEST)
-    is_complete = not reader.has_rest and len(reader.lengths) < 2
+    is_complete, lengths = not reader.has_rest, tuple(reader.lengths)
     # A finite mask hides a key only while its row has a key that nothing hides.
     allowed = reader.finite & reader.unmasked if is_complete else reader.finite
     past = np.tri(queries, keys, dtype=bool) if queries == keys and not allowed.all() else None
     if past is not None and is_complete and (allowed == past).all():
-        return Structure(True, next(iter(reader.lengths), None), is_complete=True)
+        return Structure(True, lengths, is_complete=True)
     if past is not None and not (reader.finite & ~past).any():
         return Structure(is_causal=True)
-    return Structure(False, next(iter(reader.lengths), None), is_complete and bool(allowed.all()))
+    return Structure(False, lengths, is_complete and bool(allowed.all()))
 
 
 def hides_all(known: Structure, visible: Value, queries: int, keys: int) -> bool:
     """Whether the causal flag and the length cover every score that is not `visible`."""
     reader = _Reader(keys)
     reader.read_condition(visible, True, _DEEPEST)
-    if reader.has_rest or any(length is not known.length for length in reader.lengths):
+    if reader.has_rest or not set(reader.lengths) <= set(known.lengths):
         return False
     future = ~np.tri(queries, keys, dtype=bool) if known.is_causal else False
     return bool((reader.finite | future).all())

@@ -53,12 +53,12 @@ def pack_weight(b: Builder, root: Node, x: Value, context: RuleContext) -> Outco
     )
     operands = [b.constant(settled(each)) for each in constants]
     layout: dict[str, Any] = {"bits": packed.bits, "blocks": packed.blocks}
-    if has_few_rows:
-        return b.emit(
-            "packed_slab_matmul" if is_cpu else "packed_reduce_matmul", x, *operands, **layout
-        )
+    if has_few_rows and is_cpu:
+        return b.packed_slab_matmul(x, *operands, **layout)
     dtype = np.dtype(np.float32) if is_cpu and x.dtype == np.float16 else x.dtype  # a faster dot
     matrix = b.emit("unpack_words", *operands, **layout, axis=int(not is_cpu), to=dtype)
+    if dtype == x.dtype:
+        return b.matmul(x, matrix)
     return b.cast(b.matmul(b.cast(x, to=dtype), matrix), to=x.dtype)
 
 
