@@ -123,8 +123,8 @@ class Model:
             inputs: an example array or a shape, by name, for inputs that the model leaves open.
             dims: a size, or a range of sizes, for each of the model's named dimensions.
             target: "cpu" or "gpu", by default JAX's; or "h100" or "a100" to compile only.
-            precision: "highest" is the model's own arithmetic: no TF32, and no rule that differs on
-                extreme values. "bfloat16" and "float16" give dots, convolutions and attention
+            precision: "highest" is the model's own arithmetic: no TF32, and the model's NaNs and
+                infinities. "bfloat16" and "float16" give dots, convolutions and attention
                 operands of that type.
             keep_float32: ids or globs of the nodes that a half precision leaves alone.
             optimize: whether to run the built-in rules.

@@ -83,6 +83,17 @@ def attention(
     return y if masked is None else jnp.where(masked, 0, y)
 
 
+@op()
+def zero_nan_rows(y: Array, v: Array) -> Array:
+    """What `attention` gives with `zero_nan_rows`, from what it gives without, and its values.
+
+    A row of the softmax is NaN whole or not at all. Zeros times a value that is not finite are NaN.
+    """
+    zeros = (lax.stop_gradient(v).astype(y.dtype) * 0).sum(2, keepdims=True)
+    zeros = zeros.repeat(y.shape[1] // v.shape[1], 1)
+    return lax.select(jnp.isnan(y), jnp.broadcast_to(zeros, y.shape), y)
+
+
 def factor_for_queries(query_scale: float, dtype: np.dtype) -> float:
     """What keeps q kᵀ in range. Float16's always is, and a power of two does not round bfloat16."""
     if dtype == np.float16:

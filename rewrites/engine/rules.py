@@ -83,7 +83,7 @@ class RuleContext:
 
     @property
     def is_faithful(self) -> bool:
-        """Whether a rule must keep the model's results on huge, infinite and NaN values too."""
+        """Whether a rule must keep the model's NaNs, infinities and cancellations too."""
         return self.precision == "highest"
 
     @property

@@ -156,18 +156,13 @@ def store_few_scores(b: Builder, root: Node) -> Outcome:
 
 @rule(Op("attention"))
 def guard_attention_result(b: Builder, root: Node) -> Outcome:
-    """Zero the NaNs of attention's result, since a guard on the softmax cuts XLA's kernel in three.
-
-    A row of the softmax is NaN whole or not at all. Values that are not finite keep their NaNs.
-    """
+    """Zero the NaNs of attention's result, since a guard on the softmax cuts XLA's kernel up."""
     q, _, v = root.inputs[:3]
-    (batch, heads, queries, _), (_, groups, _, size) = q.shape, v.shape
+    (_, heads, queries, _), groups = q.shape, v.shape[1]
     if not root.attrs.get("zero_nan_rows") or heads * queries <= groups * _FEW_QUERIES:
         return None  # a decoding step has fewer scores than values
     y = b.attention(*root.inputs, **{**root.attrs, "zero_nan_rows": False})
-    zeros = b.reduce_sum(b.mul(b.cast(v, to=y.dtype), 0), axes=[2], keepdims=True)
-    zeros = b.broadcast(zeros, shape=(batch, groups, heads // groups, size))
-    return b.where(b.is_nan(y), b.reshape(zeros, shape=(batch, heads, 1, size)), y)
+    return b.zero_nan_rows(y, v)
 
 
 _EXACT_BYTES = 2**24 // 255  # so many add up without rounding in float32

@@ -9,7 +9,7 @@ from tests.support import assert_same, one_node
 def run(op_type, *inputs, **node):
     """The first output of one node, run in XLA."""
     model, feed = one_node(op_type, *inputs, **node)
-    return jaxgraph.load(model).run(feed, strict=True, precision="highest")["out0"]
+    return jaxgraph.load(model).run(feed, strict=True)["out0"]
 
 
 def assert_same_values(actual, expected, tolerance=0):

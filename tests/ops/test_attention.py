@@ -14,12 +14,12 @@ PAST = floats(2, 2, 4, 8), floats(2, 2, 4, 6)
 
 
 def run(model, feed):
-    return jaxgraph.load(model).run(feed, precision="highest", strict=True)
+    return jaxgraph.load(model).run(feed, strict=True)
 
 
 def check_with_reference(model, feed):
     """Checks against `onnx.reference`, for what ONNX Runtime does not implement."""
-    program = jaxgraph.load(model).compile(feed, precision="highest", strict=True)
+    program = jaxgraph.load(model).compile(feed, strict=True)
     assert_same(list(program.run(feed).values()), ReferenceEvaluator(model).run(None, feed))
     return program
 

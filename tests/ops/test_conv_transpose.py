@@ -55,7 +55,7 @@ def test_a_value_that_is_not_finite_stays_in_its_window(window, attributes, pois
     model, feed = one_node("ConvTranspose", x, Fixed(floats(2, 3, *window)), **attributes)
     expected = oracle(model, feed)["out0"]
     assert 0 < np.count_nonzero(~np.isfinite(expected)) < expected.size / 4
-    for outputs in every_way(model, feed, precision="highest"):
+    for outputs in every_way(model, feed):
         assert_same(outputs["out0"], expected)
 
 

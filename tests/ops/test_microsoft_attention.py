@@ -38,7 +38,7 @@ def node_of(op_type, *inputs, **node):
 
 
 def run(model, feed):
-    return jaxgraph.load(model).run(feed, precision="highest", strict=True)
+    return jaxgraph.load(model).run(feed, strict=True)
 
 
 @pytest.mark.parametrize("mask", masks(3))

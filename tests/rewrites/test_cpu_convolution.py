@@ -55,7 +55,7 @@ def test_a_pixel_reaches_only_its_windows(marker):
     ],
 )
 def test_near_misses_stay_convolutions(x, kernel, options):
-    assert "conv" in ops(agree(*conv(x, kernel, **options), precision=None, target="cpu"))
+    assert "conv" in ops(agree(*conv(x, kernel, **options), target="cpu"))
 
 
 @pytest.mark.parametrize(

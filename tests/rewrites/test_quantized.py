@@ -50,9 +50,9 @@ def dequantized(x, w, axis):
     )
 
 
-def run(nodes, outputs="y"):
+def run(nodes, outputs="y", **options):
     # The GPU's rule for convolutions joins in, so that any machine checks its results.
-    return cases.run(nodes, INPUTS, CONSTANTS, outputs, rules=[quantized.integer_conv])
+    return cases.run(nodes, INPUTS, CONSTANTS, outputs, rules=[quantized.integer_conv], **options)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_product_runs_on_integers(nodes):
     ],
 )
 def test_products_that_stay_in_floats_get_a_folded_weight(nodes, reason):
-    program = run(nodes)
+    program = run(nodes, disable=["pack_weight"])  # which takes one row times a large weight
     assert "integer_matmul" not in ops(program) and ops(program).count("dequantize") == 1
     assert reason in " ".join(declined(program.graph).values())
 

@@ -45,7 +45,7 @@ def weight_bytes(program):
 )
 def test_blocks_of_codes(rows, form, op):
     model, feed = n_bits(rows, **form)
-    program = agree(model, feed, precision=None)
+    program = agree(model, feed)
     assert op in ops(program)
     assert weight_bytes(program) <= 1.1 * model.ByteSize()
 
@@ -63,11 +63,11 @@ def test_a_huge_input_is_multiplied_by_the_dequantized_weight(form, huge):
 
 @pytest.mark.parametrize("rows", [1, 20])
 def test_codes_that_stand_for_float16(rows):
-    agree(*n_bits(rows, dtype=np.float16), 3e-3, precision=None)
+    agree(*n_bits(rows, dtype=np.float16), 3e-3)
 
 
 def test_a_last_block_that_is_not_full_keeps_the_plain_form():
-    assert "dequantize" in ops(agree(*n_bits(1, depth=DEPTH + 8), precision=None))
+    assert "dequantize" in ops(agree(*n_bits(1, depth=DEPTH + 8)))
 
 
 def test_few_rows_and_many_share_their_weights():
@@ -103,11 +103,11 @@ def dequantized(dtype, scales, attributes, is_turned=False):
     ],
 )
 def test_onnxs_own_dequantization(form):
-    assert "packed_slab_matmul" in ops(agree(*dequantized(*form), precision=None))
+    assert "packed_slab_matmul" in ops(agree(*dequantized(*form)))
 
 
 def test_a_scale_along_the_summed_axis():
-    program = agree(*dequantized(np.int8, (DEPTH,), "axis=0"), precision=None)
+    program = agree(*dequantized(np.int8, (DEPTH,), "axis=0"))
     assert "varies" in declined(program.graph)["pack_weight"]
 
 
