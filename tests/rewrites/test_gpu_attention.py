@@ -224,7 +224,7 @@ def test_a_guard_zeroes_the_rows_of_a_nan_score():
 
 
 def test_the_factor_that_keeps_the_product_in_range_stays_before_it():
-    graph, feed = attention(dtype=jnp.bfloat16, scale=1e-6, query_scale=1e-6)
+    graph, feed = attention(dtype=jnp.bfloat16, scale=2.0**-20, query_scale=2.0**-20)
     feed |= {name: feed[name] * jnp.bfloat16(1e20) for name in "qk"}
     assert rewrite(graph, feed, gpu.attention_to_cudnn, 2**-6) == ["attention_to_cudnn"]
     assert np.isfinite(execute(graph, feed)).all()
