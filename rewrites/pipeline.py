@@ -193,7 +193,14 @@ PASSES = (
     # cuDNN's call has no forward derivative, and `jax.export` refuses it.
     Pass(
         "library calls",
-        (Only([_GPU, _RUN, _NOT_HIGHEST], gpu.attention_to_cudnn, gpu.zero_after_projection),),
+        (
+            Only(
+                [_GPU, _RUN, _NOT_HIGHEST],
+                gpu.attention_to_cudnn,
+                gpu.zero_after_projection,
+                gpu.select_in_projection,
+            ),
+        ),
     ),
     # Last, since other rules need the adds that these absorb, and none sees through their ops.
     Pass(

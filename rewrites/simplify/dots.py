@@ -47,7 +47,7 @@ def _ends_in_attention(dot: Node) -> bool:
     node = (_bias_add(dot) or [dot])[0]
     while len(node.output.uses) == 1:
         (node,) = node.output.users
-        if node.op not in ("reshape", "transpose"):
+        if node.op not in ("reshape", "transpose", "where"):  # a bucket masks the keys
             return node.op == "attention"
     return False
 

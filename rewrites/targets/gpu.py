@@ -71,9 +71,6 @@ def attention_to_cudnn(
         column = (*visible.shape[:-2], *visible.shape[-1:], 1)
         is_seen = b.reshape(visible, shape=column, like=visible.producer or root)
         k = b.where(is_seen, k, 0, like=root)
-    scale = root.attrs["scale"]
-    if (early := factor_for_queries(root.attrs.get("query_scale", 1), q.dtype)) != 1:
-        q, scale = b.mul(q, early, like=root), scale / early
     zeroes, operands = root.attrs.get("zero_masked_rows", False), []
     masked, empty, fill = None, None, 0 if zeroes else np.nan
     if not known.is_complete:
@@ -94,6 +91,9 @@ def attention_to_cudnn(
         operands.append(lengths)
         if empty is not None and not is_cache(v):
             v, empty = _filled(b, root, empty, fill), None
+    scale = root.attrs["scale"]
+    if (early := factor_for_queries(root.attrs.get("query_scale", 1), q.dtype)) != 1:
+        q, scale = b.mul(q, early, like=root), scale / early
     causal = {"is_causal": True} if known.is_causal else {}
     y = b.cudnn_attention(q, k, v, *operands, scale=scale, like=root, **causal)
     # This is a kernel for each layer, which a half `precision` does not spend on NaN scores.
@@ -257,3 +257,45 @@ def zero_after_projection(
         empty = b.broadcast(empty, shape=(batch, queries, 1), like=choice)
         empty = b.reshape(empty, shape=(*y.shape[:-1], 1), like=choice)
     return b.where(empty, 0, y, like=choice)
+
+
+_HEADS = Op("transpose", Op("reshape", "y", name="split"), name="turn")
+
+
+@rule(Op("where", "chosen", "other", _HEADS), Op("where", "chosen", _HEADS, "other"))
+def select_in_projection(
+    b: Builder,
+    root: Node,
+    chosen: Value,
+    other: Value,
+    y: Value,
+    split: Node,
+    turn: Node,
+    memo: dict[Any, Value],
+) -> Outcome:
+    """Mask large queries, keys or values as the matrix that their dot writes, which saves a pass.
+
+    XLA's dot absorbs a select only on that matrix, and by a condition for each of its rows.
+    """
+    if not is_costly_to_copy(y) or turn.attrs["perm"] != (0, 2, 1, 3) or other.rank:
+        return None
+    batch, _, length, _ = turn.output.shape
+    examples, heads, rows, columns = (1, 1, 1, 1, *chosen.shape)[-4:]
+    if (
+        heads * columns > 1
+        or y.shape[:-1] != (batch, length)
+        or root.output.type != turn.output.type
+    ):
+        return None
+    if y.dtype not in HALF_TYPES.values() or any(len(x.output.uses) > 1 for x in (split, turn)):
+        return None
+    if (key := (chosen, batch, length)) not in memo or not memo[key].uses:
+        emit = functools.partial(b.emit, like=chosen.producer or root)
+        by_row = emit(
+            "broadcast", emit("reshape", chosen, shape=(examples, rows)), shape=(batch, length)
+        )
+        memo[key] = emit("stored", emit("reshape", by_row, shape=(batch * length, 1)))
+    matrix = b.reshape(y, shape=(batch * length, y.shape[-1]), like=split)
+    choices = (matrix if x is turn.output else x for x in root.inputs[1:])
+    selected = b.reshape(b.where(memo[key], *choices, like=root), like=split, **split.attrs)
+    return b.transpose(selected, like=turn, **turn.attrs)
