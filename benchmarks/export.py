@@ -29,6 +29,7 @@ MAKERS = {
     "smollm2-int4-cuda": ort_tools.build_smollm2,
     "smollm2-int8": ort_tools.quantize_smollm2,
     "smollm2-optimum": ort_tools.export_with_optimum,
+    "narrow-optimum": ort_tools.export_with_optimum,
     "whisper": ort_tools.export_with_optimum,
 } | dict.fromkeys(zoo.EXPORTED, pytorch.export)
 MAKERS |= dict.fromkeys([*architectures.MODELS, *zoo.SMALL_DYNAMO], architectures.export)

@@ -66,9 +66,20 @@ def quantize_smollm2(name: str, path: Path) -> None:
 
 def export_with_optimum(name: str, path: Path) -> None:
     """`make models` puts `optimum-cli`, which has an environment of its own, on the PATH."""
-    model, task = {
-        "smollm2-optimum": (zoo.SMOLLM2, "text-generation-with-past"),
-        "whisper": (zoo.WHISPER, "automatic-speech-recognition-with-past"),
-    }[name]
-    command = ["optimum-cli", "export", "onnx", "--model", model, "--task", task]
-    subprocess.run([*command, str(path.parent)], check=True)
+    is_whisper = name == "whisper"
+    task = "automatic-speech-recognition" if is_whisper else "text-generation"
+    with tempfile.TemporaryDirectory() as folder:
+        model = {"whisper": zoo.WHISPER, "smollm2-optimum": zoo.SMOLLM2}.get(name) or _small(folder)
+        command = ["optimum-cli", "export", "onnx", "--model", model, "--task", f"{task}-with-past"]
+        subprocess.run([*command, str(path.parent)], check=True)
+
+
+def _small(folder: str) -> str:
+    """SmolLM2's architecture with three narrow layers, and random weights."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 640, "vocab_size": 1024}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.from_pretrained(zoo.SMOLLM2, num_hidden_layers=3, **sizes, **heads)
+    AutoModelForCausalLM.from_config(config).float().save_pretrained(folder)
+    return folder

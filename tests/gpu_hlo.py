@@ -4,6 +4,9 @@ import collections
 import importlib.metadata
 import re
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tests.provenance.audit import kernel_texts
@@ -69,3 +72,19 @@ def between_convolutions(hlo):
     inner = names[names.index(convolutions[0]) : names.index(convolutions[-1])]
     lines = [line for name in inner for line in re.split(r"\n|(?=  %)", texts[name])]
     return {match[3] for match in map(_INSTRUCTION.match, lines) if match}
+
+
+def cudnn_stand_in(q, k, v, bias, *, scale, is_causal, key_value_seq_lengths, implementation):
+    """What cuDNN's attention computes, for running a GPU's graph on the CPU."""
+    if bias is not None:
+        assert (bias.dtype, bias.shape[2:]) == (q.dtype, (q.shape[1], k.shape[1]))
+    k, v = (x.repeat(q.shape[2] // x.shape[2], 2).astype(np.float32) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q.astype(np.float32), k) * scale
+    scores = scores if bias is None else scores + bias
+    if is_causal:
+        scores = jnp.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+    if (lengths := key_value_seq_lengths) is not None:
+        assert (lengths.dtype, lengths.shape) == (np.int32, q.shape[:1])
+        scores = jnp.where(np.arange(k.shape[1]) < lengths[:, None, None, None], scores, -np.inf)
+    weights = jax.nn.softmax(scores)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v).astype(q.dtype)

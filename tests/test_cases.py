@@ -32,6 +32,11 @@ def feed_for(model):
     return feed
 
 
+def case(name):
+    """One that takes several calls, which its first line gives."""
+    return parse((FOLDER / f"runs/{name}.onnxtxt").read_text().split("\n", 1)[1])
+
+
 def read(path):
     model = parse(path.read_text().split("\n", 1)[1])
     return model, feed_for(model)

@@ -9,12 +9,14 @@ import pytest
 import jaxgraph
 from jaxgraph.cli import main
 from jaxgraph.program import compile_program
+from jaxgraph.serving.held import Step
 from jaxgraph.serving.runner import Runner
 from jaxgraph.tuning import alternatives
 from jaxgraph.tuning import search as tuning
 from jaxgraph.tuning.alternatives import Alternative
 from tests.graphs import compilations
-from tests.support import assert_same, floats, ops, oracle, parse
+from tests.state import decoders
+from tests.support import assert_same, floats, ops, oracle, parse, reference_session
 
 MODEL = parse("g (float[n, 400] x) => (y) { [dense] y = MatMul(x, w) }", w=floats(400, 400) / 20)
 FEED = {"x": floats(2, 400)}
@@ -135,3 +137,20 @@ def test_xla_takes_a_gpus_alternatives():
 def test_refusals(call, complaint):
     with pytest.raises(jaxgraph.Error, match=complaint):
         call(jaxgraph.load(MODEL))
+
+
+def test_a_step_is_timed_with_its_state_held(now, monkeypatch):
+    launch = Step._launch
+
+    def timed(self, *arguments):
+        now[0] += 0.01 if self.compilation.stages.options.xla else 0.02
+        return launch(self, *arguments)
+
+    monkeypatch.setattr(Step, "_launch", timed)
+    model = jaxgraph.load(proto := decoders.built())
+    dims = {"batch": 1, "new": 1, "past": 9, "head_size": decoders.SIZE}
+    decoder = model.with_state(decoders.STATE, dims=dims, tune=True)
+    assert "kept, with 512-bit vectors: 50.0% less time" in str(decoder.explain("MatMul#7"))
+    expected = decoders.FeedingBack(reference_session(proto), decoders.empty_cache(1))
+    for inputs in decoders.steps(proto, np.ones((1, 4)), [1]):
+        assert_same(decoder.run(inputs), expected(inputs))

@@ -104,6 +104,10 @@ def group_query_attention(
         capacity = c.dim(c.max(c.max(total_length, past_key.shape[2]), count))
         for past in (past_key, past_value):  # all layers' lengths become one variable
             equal(past.shape[2] + count, capacity) or equal(past.shape[2], capacity)
+        c.require(
+            capacity <= past_key.shape[2] + count,
+            f"the total length {capacity} is beyond {past_key.shape[2]} past and {count} new keys",
+        )
         filled = c.reshape(cached, shape=[batch])
         k = c.append_to_cache(past_key, k, filled, capacity=capacity)
         v = c.append_to_cache(past_value, v, filled, capacity=capacity)

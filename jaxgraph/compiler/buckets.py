@@ -7,6 +7,7 @@ one that the user has named, or that follows from an open size of the stage befo
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import warnings
 import weakref
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgraph.compiler.inputs import Interface, dimension_name
-from jaxgraph.compiler.ladders import FOR_BATCHES, FOR_CACHES, FOR_SIZES, Ladder
+from jaxgraph.compiler.ladders import FOR_BATCHES, FOR_CACHES, FOR_SIZES, OCTAVES, Ladder
 from jaxgraph.compiler.open_stage import Opens, OpenStage, Place
 from jaxgraph.compiler.plan import Call, CallPlan, Key, plan_of
 from jaxgraph.compiler.plan_table import PlanTable, places_of
@@ -37,6 +38,8 @@ from jaxgraph.util.cache import Cache
 _SITES_KEPT = 256
 _IMPORTS_KEPT = 32  # for each site
 _LOCKS_KEPT = 256
+_MANY_BUCKETS = 24  # at one site
+_WIDENED = (Ladder(default=FOR_SIZES), Ladder(default=FOR_BATCHES))  # not a cache's, nor the user's
 _ANY_SIZE = range(dims.SMALLEST_OPEN, 2**63)
 
 Tie = Callable[[Mapping[str, int]], int]  # one dimension's size, from those of the others
@@ -113,14 +116,15 @@ class Buckets:
         sizes = dict(zip(places_of(*request[:3]), row, strict=True))
         if (source := self._choose(self._sites.get(site, _Site), request, sizes)) is None:
             return None
-        variables = tuple(
-            map({place: i for i, place in enumerate(sizes)}.__getitem__, source.places)
-        )
-        origin = _Origin(source, self._ranges(source, [row[i] for i in variables]), variables)
+        positions = {place: i for i, place in enumerate(sizes)}
+        variables = tuple(map(positions.__getitem__, source.places))
+        values = [row[i] for i in variables]
+        origin = _Origin(source, self._ranges(source, values), variables)
+        if len(self._plans.buckets_at(site)) >= _MANY_BUCKETS:
+            origin = self._wider(origin, key, values)
         with self._locks.get((id(source), origin.ranges), threading.Lock):
-            plan = next(
-                (x for x in self._plans.buckets_at(site) if self._origins[x] == origin), None
-            )
+            plans = self._plans.buckets_at(site)
+            plan = next((each for each in plans if self._origins[each] == origin), None)
             try:
                 plan = plan or self._plans.add_bucket(site, self._compile(origin, row, request))
             except Error:  # the capacity may pass a limit that the size does not
@@ -128,6 +132,29 @@ class Buckets:
         if call := plan.bind(key):
             self._note(call)
         return call and self._plans.remember(key, call)
+
+    def _wider(self, own: _Origin, key: Key, values: Sequence[int]) -> _Origin:
+        """The buckets of several dimensions multiply, and traffic would never stop compiling.
+
+        So a compiled one serves if it does at most twice the work, and a new one spans an octave.
+        """
+        source = own.source
+        loose = [i for i in source.dimensions.free if self._ladder(source, i) in _WIDENED]
+        if len(loose) < 2:
+            return own
+
+        def work(origin: _Origin) -> int:
+            return math.prod(origin.ranges[i][-1] for i in loose)
+
+        def covers(other: _Origin) -> bool:
+            pairs = enumerate(zip(own.ranges, other.ranges, strict=True))
+            return all(a[-1] <= b[-1] if i in loose else a == b for i, (a, b) in pairs)
+
+        wide = own._replace(ranges=self._ranges(source, values, widened=loose))
+        known = ((plan, self._origins[plan]) for plan in self._plans.buckets_at(key[0]))
+        fitting = [x for plan, x in known if x.source is source and covers(x) and plan.bind(key)]
+        least = min(fitting, key=work, default=wide)
+        return least if work(least) <= max(2 * work(own), work(wide)) else wide
 
     def ties(self, call: Call) -> dict[str, Tie]:
         """The dimensions that follow from others in this call, as a mask's length does."""
@@ -229,14 +256,16 @@ class Buckets:
             return None
         return OpenStage(imported, dimensions, dimensions.guards, places)
 
-    def _ranges(self, source: OpenStage, sizes: Sequence[int]) -> tuple[range, ...]:
+    def _ranges(
+        self, source: OpenStage, sizes: Sequence[int], widened: Collection[int] = ()
+    ) -> tuple[range, ...]:
         """Each variable's bucket, less the sizes that the guards exclude, as past a table's end."""
         ranges, dimensions = [range(0)] * len(sizes), source.dimensions
         largest = list(sizes)
         for i in sorted(dimensions.free, key=source.cache_lengths.__contains__):
             ladder, (low, high) = self._ladder(source, i), dimensions.range_of(i)
             added = source.rows_added(i, largest) if ladder.default is FOR_CACHES else 0
-            bucket = ladder.bucket(sizes[i] + added)
+            bucket = (Ladder(default=OCTAVES) if i in widened else ladder).bucket(sizes[i] + added)
             ranges[i] = range(
                 int(max(bucket[0] - added, low)), int(min(bucket[-1] - added, high)) + 1
             )

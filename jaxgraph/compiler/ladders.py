@@ -1,4 +1,4 @@
-"""Which bucket a size falls into. That depends on nothing but the size."""
+"""Which bucket a size falls into."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ FOR_SIZES = (8, *_steps(range(4, 8), 2), *_steps(range(8, 62), 4))  # 8 16 24 32
 FOR_BATCHES = (2, 4, 6, 8, 12, *FOR_SIZES[1:])
 # A cache passes through every size, and a compilation costs as much as hundreds of steps.
 FOR_CACHES = (64, 128, 256, *_steps(range(9, 62), 2))  # … 512 768 1024 1536 …
+OCTAVES = _steps(range(2, 62), 1)  # for when there are many buckets
 
 
 class Ladder(NamedTuple):

@@ -60,9 +60,12 @@ def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
 
 @op(product=True)
 def row_matmul(x: Array, weight: Array, *, axis: int) -> Array:
-    """One row times a matrix whose `axis` is summed, as one reduction. The result is float32."""
+    """One row times a matrix whose `axis` is summed, as one reduction. The result is float32.
+
+    Without the barrier XLA moves a slice of the result before the sum: a kernel for each part.
+    """
     row = jnp.expand_dims(widen(x).reshape(-1), 1 - axis)
-    return (widen(weight) * row).sum(axis).reshape(*x.shape[:-1], -1)
+    return lax.optimization_barrier((widen(weight) * row).sum(axis)).reshape(*x.shape[:-1], -1)
 
 
 # The wide vectors are for the quantization around it.

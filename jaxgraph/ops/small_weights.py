@@ -28,7 +28,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 SLAB = 16  # 32 rows gain a tenth, and take three times as long to compile
 _CACHED_SUMS = 1 << 18  # elements. Where there would be more, a higher slab is worth its time.
-_MOST_SHARED_CODES = 1 << 26  # in one of a GPU's sums for several rows. XLA would store more.
 # The default schedule widens all weights first, since nothing that they depend on is pending.
 _ONE_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
@@ -106,37 +105,28 @@ def packed_row_matmul(
     With `by_word` a thread adds up the codes of a word and scales them once. Else it has one code.
     The result is float32.
     """
-    rows = x.astype(np.float32).reshape(-1, blocks, words.shape[1] // blocks, 32 // bits)
-    step = len(words) if len(rows) == 1 else max(_MOST_SHARED_CODES // x.shape[-1], 1)
+    per_word = 32 // bits
+    if x.size == x.shape[-1] and not by_word:
+        weight = _dequantized(words, scales, zeros, bits, blocks, axis=1)
+        y = (weight * x.astype(np.float32).reshape(weight.shape[1:])).sum((1, 2, 3))
+        return lax.optimization_barrier(y).reshape(*x.shape[:-1], -1)
+    # The rows are the inner axis, so that those which read the same words run together.
+    words = words.reshape(len(words), 1, blocks, -1)
+    rows = x.astype(np.float32).reshape(1, -1, *words.shape[2:], per_word)
+    scales, zeros = (each.astype(np.float32)[:, None, :, None] for each in (scales, zeros))
+    unit = 1 / (per_word << bits)  # of a code, so that nothing overflows before it is scaled
 
-    def sums(start: int) -> Array:
-        part = [
-            each[start : start + step] if len(each) > 1 else each for each in (words, scales, zeros)
-        ]
-        if by_word:
-            terms = _terms_by_word(rows, part[0], part[1], part[2], bits)
-        else:
-            weight = _dequantized(part[0], part[1], part[2], bits, blocks, axis=1)
-            terms = [weight * row for row in rows]
-        # One reduction for all rows, so that they share the reading and the unpacking.
-        starts, axes = [np.float32(0)] * len(terms), range(1, terms[0].ndim)
-        return jnp.stack(lax.reduce(terms, starts, lambda a, b: [*map(operator.add, a, b)], axes))
+    def terms(words: Array, shifts: Any, zeros: Array, rows: Array) -> Array:
+        # The row comes before the scale. XLA would store a whole weight that several rows share.
+        return (((words >> shifts) & (2**bits - 1)).astype(np.float32) - zeros) * unit * rows
 
-    return jnp.hstack([*map(sums, range(0, len(words), step))]).reshape(*x.shape[:-1], -1)
-
-
-def _terms_by_word(
-    rows: Array, words: Array, scales: Array, zeros: Array, bits: int
-) -> list[Array]:
-    words, per_word = words.reshape(len(words), *rows.shape[1:3]), rows.shape[3]
-    scales, zeros = (each.astype(np.float32)[..., None] for each in (scales, zeros))
-    unit = 1 / (per_word << bits)  # of a code, so that no sum overflows before it is scaled
-    codes = [
-        (((words >> i * bits) & (2**bits - 1)).astype(np.float32) - zeros) * unit
-        for i in range(per_word)
-    ]
-    scales = scales * (per_word << bits)
-    return [_sum(code * row[..., i] for i, code in enumerate(codes)) * scales for row in rows]
+    if by_word:
+        sums = _sum(terms(words, i * bits, zeros, rows[..., i]) for i in range(per_word))
+    else:
+        shifts, scales = np.arange(0, 32, bits, dtype=np.int32), scales[..., None]
+        sums = terms(words[..., None], shifts, zeros[..., None], rows)
+    y = (sums * (scales * (per_word << bits))).sum(tuple(range(2, sums.ndim)))
+    return lax.optimization_barrier(y).T.reshape(*x.shape[:-1], -1)
 
 
 @op(cpu_options=_ONE_AT_A_TIME)

@@ -2,8 +2,7 @@
 
 XLA makes a multiplication and a sum of a dot with one row, and often stores the products, a tensor
 of the weight's size. Each product here is one kernel that does nothing else: `stored` keeps out
-the making of the row, which would be repeated for each column, and keeps XLA from moving a slice
-of the result before the sum, which would make a kernel for each part.
+the making of the row, which would be repeated for each column.
 """
 
 from __future__ import annotations
@@ -15,9 +14,10 @@ import numpy as np
 
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
-from jaxgraph.rewrites.engine.helpers import made_by, rearranged
+from jaxgraph.rewrites.engine.helpers import made_by, number, rearranged
 from jaxgraph.rewrites.engine.pattern import Const, Op
 from jaxgraph.rewrites.engine.rules import Outcome, rule
+from jaxgraph.rewrites.targets.state import is_cache
 
 _BY_OUTPUTS = "...mk,...nk->...mn"
 _LARGE_WEIGHT = 1 << 12  # elements
@@ -39,13 +39,18 @@ def weight_outputs_first(b: Builder, root: Node, x: Value, weight: Value) -> Out
 
 @rule(Op(("matmul", "einsum"), "x", Const("weight")), exact=False)
 def row_product(b: Builder, root: Node, x: Value, weight: Value, memo: dict[Any, Any]) -> Outcome:
-    """Multiply one row by a matrix in one reduction, which stores no products."""
+    """Multiply a decode step's one row by a matrix in one reduction, which stores no products.
+
+    Elsewhere such a product is a lone head, whose bias XLA's own form absorbs.
+    """
     axis = int(root.op == "einsum")
     if root.attrs.get("equation", _BY_OUTPUTS) != _BY_OUTPUTS or not _is_large_matrix(weight):
         return None
     if _rows(x) != 1 or x.shape[-1] != weight.shape[axis]:
         return None
-    return _product(b, root, memo, "row_matmul", weight, axis=axis)
+    if (graph := root.graph) not in memo:
+        memo[graph] = any(map(is_cache, graph.outputs)) or any(x.op == "as_held" for x in graph)
+    return _product(b, root, memo, "row_matmul", weight, axis=axis) if memo[graph] else None
 
 
 @rule(Op("matmul", "x", Op("unpack_words", name="unpack")), exact=False)
@@ -75,15 +80,18 @@ def _product(
     b: Builder, root: Node, memo: dict[Any, Any], op: str, *weight: Value, **attrs: Any
 ) -> Value:
     """One row's RMS norm is two kernels. With its divisor applied after the product, it is one."""
-    x, factor = root.inputs[0], None
+    x, selects = _before_selects(b, root.inputs[0])
     if x not in memo or not memo[x][0].uses:  # products of one row share its kernel
         if norm := _norm_behind(x):
             memo[x] = _unnormalized(b, norm)
         else:
-            memo[x] = x if _only_chooses(x) else b.stored(x, like=x.producer or root), None
+            memo[x] = b.stored(x, like=x.producer or root), None
     x, factor = memo[x]
-    y = b.stored(b.emit(op, x, *weight, like=root, **attrs), like=root)
+    y = b.emit(op, x, *weight, like=root, **attrs)
     y = y if factor is None else b.mul(y, factor, like=root)
+    for select in selects:
+        is_chosen = b.reshape(select.inputs[0], shape=(), like=select.inputs[0].producer)
+        y = b.where(is_chosen, number(select.inputs[1]) or 0.0, y, like=select)
     return y if y.dtype == root.output.dtype else b.cast(y, to=root.output.dtype, like=root)
 
 
@@ -109,13 +117,18 @@ def _unnormalized(b: Builder, norm: Node) -> tuple[Value, Value]:
     return emit("stored", emit("mul", x, *scale) if scale else x), factor
 
 
-def _only_chooses(x: Value) -> bool:
-    """Whether it is a library call's result, or else a number: too little work for a kernel."""
-    while node := made_by(x, "reshape", "transpose", "where"):
-        if node.op == "where" and node.inputs[0].type.size > _rows(x):
+def _before_selects(b: Builder, x: Value) -> tuple[Value, list[Node]]:
+    """Attention without a key makes all of its result 0 or NaN, and so all of a product with it."""
+    reshape, selects = made_by(x, "reshape"), list[Node]()
+    y = reshape.inputs[0] if reshape else x
+    while select := made_by(y, "where"):
+        is_chosen, fill, other = select.inputs
+        is_whole = is_chosen.type.size == 1 and other.type == y.type
+        if not is_whole or (value := number(fill)) is None or (value and not math.isnan(value)):
             break
-        x = node.inputs[-1]
-    return x.producer is None or x.producer.op == "cudnn_attention"
+        selects.insert(0, select)
+        y = other
+    return (b.reshape(y, shape=x.shape, like=reshape or selects[0]) if selects else x), selects
 
 
 @rule(Op("add"))

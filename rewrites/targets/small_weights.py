@@ -40,7 +40,8 @@ class _Packed(NamedTuple):
 def pack_weight(b: Builder, root: Node, x: Value, context: RuleContext) -> Outcome:
     """x @ dequantize(w) -> a product with the codes of w, packed in words."""
     weight = root.inputs[1]
-    if weight.rank != 2 or weight.type.size < _LARGE_WEIGHT or not x.type.size or root.attrs:
+    least = _LARGE_WEIGHT if context.platform == "cpu" else 1  # slabs are slow to compile
+    if weight.rank != 2 or weight.type.size < least or not x.type.size or root.attrs:
         return None
     if not isinstance(packed := _packed(weight), _Packed):
         return packed

@@ -9,13 +9,9 @@ import jaxgraph
 from tests.buckets.support import agree_in_buckets, poisoned, runner_of
 from tests.graphs import compilations
 from tests.support import Fixed, assert_same, floats, ints, one_node, parse, reference_session
-from tests.test_cases import FOLDER
+from tests.test_cases import case
 
 LARGEST = 2**63 - 1
-
-
-def case(name):
-    return parse((FOLDER / f"runs/{name}.onnxtxt").read_text().split("\n", 1)[1])
 
 
 def agree_in_turn(model, feeds):

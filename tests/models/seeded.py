@@ -1,4 +1,4 @@
-"""Exported models, node for node, with seeded weights: for tests that compile and do not run.
+"""Exported models, node for node, with seeded weights, so that a test needs no download.
 
 `graphs/` holds the zoo's files without their weights. `python -m tests.models.seeded` writes them.
 """
@@ -11,18 +11,19 @@ import onnx
 
 from benchmarks import zoo
 
-NAMES = ("resnet50", "bert")
+NAMES = ("resnet50", "bert", "narrow-optimum")
 
 
 def _stored(name):
     return Path(__file__).with_name("graphs") / f"{name}.onnx.gz"
 
 
-def model(name):
+def model(name, scale=1):
     proto = onnx.ModelProto.FromString(gzip.decompress(_stored(name).read_bytes()))
     rng = np.random.default_rng(0)
     for weight in proto.graph.initializer:
-        weight.raw_data = (rng.random(tuple(weight.dims), np.float32) - 0.5).tobytes()
+        numbers = rng.random(tuple(weight.dims), np.float32) - 0.5
+        weight.raw_data = (numbers * scale if len(weight.dims) > 1 else numbers).tobytes()
     return proto
 
 

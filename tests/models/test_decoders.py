@@ -26,7 +26,7 @@ def test_200_tokens(name):
             # A logit is a sum of terms as large as the largest.
             assert_same(ours.step(tokens), expected, 1e-4, terms=np.abs(expected).max())
             tokens = expected[:, -1:].argmax(-1)
-    assert len(seen) == 4
+    assert len(seen) - seen.count("jit(move_state)") == 4
 
 
 @pytest.mark.gpu_compiler

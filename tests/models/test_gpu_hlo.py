@@ -2,7 +2,9 @@
 
 import functools
 
+import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import jaxgraph
 from benchmarks import zoo
@@ -13,6 +15,7 @@ from tests.gpu_hlo import (
     moved_weights,
     needs_cudnn,
 )
+from tests.graphs import fired
 from tests.models import seeded
 from tests.provenance.audit import faults
 
@@ -84,3 +87,23 @@ def test_bert_in_buckets(load, batch, precision):
 def test_distilgpt2(load, precision):
     program = checked(load("distilgpt2", "trained"), "distilgpt2", precision)
     assert len(library_calls(program.hlo(), "fmha")) == (6 if precision else 0)
+
+
+@needs_cudnn
+def test_bert_at_batch_32_masks_its_padding_in_the_dots(load):
+    dims = {"batch": 32, "sequence": range(1, 129)}
+    program = load("bert", "seeded").compile(dims=dims, target="h100", precision="bfloat16")
+    assert sum(kernel.bytes for kernel in program.kernels()) < 3000e6
+
+
+@needs_cudnn
+def test_bert_at_batch_32_with_a_mask_of_the_lowest_float():
+    """As older exports have it. An example that it covers whole has its queries zeroed."""
+    proto = seeded.model("bert")
+    for tensor in (a.t for node in proto.graph.node for a in node.attribute if a.HasField("t")):
+        if np.isneginf(content := numpy_helper.to_array(tensor)).any():
+            tensor.CopyFrom(numpy_helper.from_array(np.nan_to_num(content), tensor.name))
+    feed = zoo.inputs("bert", batch=32)
+    program = jaxgraph.load(proto).compile(feed, target="h100", precision="bfloat16")
+    assert "select_in_projection" in fired(program.graph)
+    assert sum(kernel.bytes for kernel in program.kernels()) < 3000e6

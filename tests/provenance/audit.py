@@ -7,7 +7,7 @@ import re
 from jaxgraph.ir.scopes import escape
 
 HEAVY_NODES = ("Conv", "MatMul", "Gemm", "MatMulInteger", "MatMulNBits")
-NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
+NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
 _HEAVY = re.compile(r" (?:dot|convolution)\(|custom_call_target=\"[^\"]*(?:conv|gemm|matmul|fmha)")
 _RELU = re.compile(r" (?:maximum|clamp)\(|\"activation_mode\":\"kRelu\"|\"epilogue\":\"\w*RELU")
 # An op type -> what one of its kernels must hold.

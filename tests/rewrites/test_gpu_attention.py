@@ -12,6 +12,7 @@ from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.engine import driver
 from jaxgraph.rewrites.engine.rules import RuleContext
 from jaxgraph.rewrites.targets import gpu
+from tests.gpu_hlo import cudnn_stand_in
 from tests.graphs import execute, fired, work
 from tests.support import assert_same, floats
 
@@ -26,23 +27,7 @@ def why_no_fused_attention(self):
 
 @pytest.fixture(autouse=True)
 def kernel(monkeypatch):
-    def stand_in(q, k, v, bias, *, scale, is_causal, key_value_seq_lengths, implementation):
-        if bias is not None:
-            assert (bias.dtype, bias.shape[2:]) == (q.dtype, (q.shape[1], k.shape[1]))
-        k, v = (x.repeat(q.shape[2] // x.shape[2], 2).astype(np.float32) for x in (k, v))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q.astype(np.float32), k) * scale
-        scores = scores if bias is None else scores + bias
-        if is_causal:
-            scores = jnp.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
-        if (lengths := key_value_seq_lengths) is not None:
-            assert (lengths.dtype, lengths.shape) == (np.int32, q.shape[:1])
-            scores = jnp.where(
-                np.arange(k.shape[1]) < lengths[:, None, None, None], scores, -np.inf
-            )
-        weights = jax.nn.softmax(scores)
-        return jnp.einsum("bhqk,bkhd->bqhd", weights, v).astype(q.dtype)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", cudnn_stand_in)
 
 
 def attention(bias=None, dtype=np.float16, size=8, keys=6, value_size=None, visible=None, **attrs):
@@ -252,3 +237,14 @@ def test_declines(changes, reason):
     (decline,) = graph.ledger.declines
     assert reason in decline.reason
     assert not fired(graph)
+
+
+@pytest.mark.parametrize("mask", [(2, 1, 1, 1), (64, 1), (2, 1, 64, 1), (4, 1, 1)])
+def test_a_large_projection_is_masked_as_a_matrix(mask):
+    feed = {"y": floats(2, 64, 8192, dtype=np.float16), "kept": floats(*mask) > 0}
+    graph = Graph()
+    b = Builder(graph)
+    y, kept = (graph.add_input(TensorType.of(array), name) for name, array in feed.items())
+    heads = b.transpose(b.reshape(y, shape=(2, 64, 4, 2048)), perm=(0, 2, 1, 3))
+    graph.outputs = [b.where(kept, heads, 0)]
+    assert bool(rewrite(graph, feed, gpu.select_in_projection, 0)) == (mask != (4, 1, 1))

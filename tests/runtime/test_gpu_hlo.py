@@ -1,5 +1,7 @@
 """What the H100's HLO must and must not hold, on small networks."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from tests.gpu_hlo import (
 )
 from tests.graphs import declined
 from tests.provenance.audit import faults
-from tests.provenance.networks import compiled, residual
+from tests.provenance.networks import compiled, looping, residual, transformer
 from tests.support import floats, one_node, ops, parse
 
 pytestmark = pytest.mark.gpu_compiler
@@ -113,3 +115,11 @@ def test_to_jax_differentiates_with_a_gpus_rules():
 
     actual, expected = gradient(target="h100", precision="bfloat16"), gradient(precision="highest")
     assert np.linalg.norm(actual - expected) < 2**-6 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("network", [residual, looping, transformer])
+def test_a_whole_call_is_one_cuda_graph(network, tmp_path):
+    model, feed = network()
+    jaxgraph.load(model).compile(feed, target="h100", dump_to=tmp_path)
+    (thunks,) = tmp_path.glob("*jit_onnx*.thunk_sequence_after_thunk_passes.txt")
+    assert re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE) == ["kCommandBuffer"]

@@ -12,15 +12,16 @@ PASTS = [f"past.{layer}.{part}" for layer in range(LAYERS) for part in "kv"]
 _HEADER = '<ir_version: 10, opset_import: ["" : 17, "com.microsoft" : 1]>\n'
 
 
-def _decoder(inputs, body, size, total, **weights):
-    pasts = ", ".join(f'float[batch, {GROUPS}, past, {size}] "{name}"' for name in PASTS)
-    presents = pasts.replace('"past.', '"present.').replace(" past,", f" {total},")
+def _decoder(layers, inputs, body, size, **weights):
+    names = [f"past.{layer}.{part}" for layer in range(layers) for part in "kv"]
+    pasts = ", ".join(f'float[batch, {GROUPS}, past, {size}] "{name}"' for name in names)
+    presents = pasts.replace('"past.', '"present.').replace(" past,", " total,")
     inputs = f"int64[batch, new] input_ids, int64[batch, total] attention_mask, {inputs}{pasts}"
     text = f"""{_HEADER} g ({inputs}) => (float[batch, new, {WORDS}] logits, {presents}) {{
         x0 = Gather(words, input_ids)
         {body}
-        logits = MatMul(x{LAYERS}, head) }}"""
-    for i in range(LAYERS):
+        logits = MatMul(x{layers}, head) }}"""
+    for i in range(layers):
         for seed, (name, heads) in enumerate(
             {"q": HEADS, "k": GROUPS, "v": GROUPS, "o": HEADS}.items()
         ):
@@ -28,7 +29,7 @@ def _decoder(inputs, body, size, total, **weights):
     return parse(text, words=floats(WORDS, WIDTH), head=floats(WIDTH, WORDS) / 8, **weights)
 
 
-def spelled_out():
+def spelled_out(layers=LAYERS):
     """Each layer concatenates its cache, repeats its heads, and slices the mask to its length."""
 
     def layer(i):
@@ -72,14 +73,14 @@ def spelled_out():
         given = Cast<to=9>(attention_mask)  wide = Unsqueeze(given, middle)
         allowed = And(causal, wide)
         bias = Where(allowed, nothing, lowest)
-    """ + "".join(map(layer, range(LAYERS)))
+    """ + "".join(map(layer, range(layers)))
     vectors = {"zero": [0], "one": [1], "two": [2], "three": [3], "middle": [1, 2]}
     vectors |= {"split": [0, 0, -1, SIZE], "merge": [0, 0, -1], "batch_heads": [0, HEADS]}
     return _decoder(
+        layers,
         "int64[batch, new] position_ids, ",
         body,
         SIZE,
-        "total",
         table=floats(POSITIONS, WIDTH),
         copies=ints(1, 1, HEADS // GROUPS, 1, 1),
         scale=np.float32(SIZE**-0.5),
@@ -90,9 +91,9 @@ def spelled_out():
     )
 
 
-def built():
+def built(layers=LAYERS):
     """GroupQueryAttention, whose lengths come from the mask. The size of a head is only a name."""
-    layers = (
+    texts = (
         f"""
         q{i} = MatMul(x{i}, wq{i})  k{i} = MatMul(x{i}, wk{i})  v{i} = MatMul(x{i}, wv{i})
         a{i}, "present.{i}.k", "present.{i}.v" = com.microsoft.GroupQueryAttention
@@ -100,16 +101,16 @@ def built():
             (q{i}, k{i}, v{i}, "past.{i}.k", "past.{i}.v", last, total, cos, sin)
         o{i} = MatMul(a{i}, wo{i})
         x{i + 1} = Add(x{i}, o{i})"""
-        for i in range(LAYERS)
+        for i in range(layers)
     )
     body = """
         lengths = ReduceSum<keepdims=0>(attention_mask, one)
         less = Sub(lengths, one)  last = Cast<to=6>(less)
         shape = Shape(attention_mask)  width = Gather(shape, second)  total = Cast<to=6>(width)
-    """ + "".join(layers)
+    """ + "".join(texts)
     angles = floats(POSITIONS, SIZE // 2)
     tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
-    return _decoder("", body, "head_size", "total", one=ints(1), second=np.int64(1), **tables)
+    return _decoder(layers, "", body, "head_size", one=ints(1), second=np.int64(1), **tables)
 
 
 def merged():

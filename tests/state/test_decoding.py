@@ -130,8 +130,9 @@ def test_a_context_past_the_models_limit(kind):
     _, last, beyond = steps(proto, np.ones((1, decoders.POSITIONS - 1)), [1, 1])
     decoder = model.with_state(STATE)
     assert np.isfinite(decoder.run(last | cache)["logits"]).all()
-    with pytest.raises(jaxgraph.Error, match="index 300 is out of range"):
-        decoder.run(beyond)
+    for _ in range(2):
+        with pytest.raises(jaxgraph.Error, match="index 300 is out of range"):
+            decoder.run(beyond)
     decoder.reset()
     follow(kind, decoder.run, np.ones((1, 5)), [1])
 
