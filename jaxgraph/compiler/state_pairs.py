@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxgraph.compiler.empty_branches import EmptyBranches
 from jaxgraph.compiler.inputs import require_shape
 from jaxgraph.converters.importing.frontier import DataType
 from jaxgraph.converters.reading.source import Declared, SourceGraph
@@ -22,7 +23,8 @@ class Pair(NamedTuple):
     output: str | None  # None for an input that is set once
     declared: Declared
     result: Declared
-    placeholders: frozenset[Shape]  # results that stand for "unchanged"
+    empties: frozenset[Shape]  # the empty constants that a branch returns for it
+    placeholders: frozenset[Shape]  # those among them that stand for "unchanged"
 
     def is_fed_by(self, result: DataType) -> bool:
         """False for a placeholder. A result that the input cannot take is refused."""
@@ -78,14 +80,15 @@ def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None]) -> tuple[Pa
             if input in found or (output and output in found.values()):
                 raise Error(f"the state's patterns pair {input!r} or {output!r} twice")
             found[input] = output
-    placeholders = dict(_placeholders(graph))
+    branches = EmptyBranches(graph, found)
     pairs = [
         Pair(
             input,
             output,
             graph.inputs[input],
             results.get(output or "", Declared()),
-            placeholders.get(output or "", frozenset()),
+            branches.shapes(output),
+            branches.placeholders(input, output),
         )
         for input, output in found.items()
     ]
@@ -131,17 +134,3 @@ def _require_fit(pair: Pair) -> None:
         fits = len(a.shape) == len(b.shape) and not differ
     if not fits:
         raise Error(f"the output {pair.output!r} is {b}, and cannot feed {pair.input!r}, a {a}")
-
-
-def _placeholders(graph: SourceGraph) -> Iterator[tuple[str, frozenset[Shape]]]:
-    """The empty constants that a branch returns for what only the other branch computes."""
-    for node in (node for node in graph.nodes if node.op_type == "If"):
-        found: list[set[Shape]] = [set() for _ in node.outputs]
-        for branch in node.subgraphs:
-            constants = {name: getattr(x, "array", x) for name, x in branch.constants.items()}
-            made = (each for each in branch.nodes if each.op_type == "Constant")
-            constants |= {each.outputs[0]: each.attrs.get("value") for each in made}
-            for shapes, name in zip(found, branch.outputs, strict=False):
-                if isinstance(array := constants.get(name), np.ndarray) and not array.size:
-                    shapes.add(array.shape)
-        yield from zip(node.outputs, map(frozenset, found), strict=True)

@@ -23,6 +23,7 @@ from jaxgraph.limits import exhaustion_as_error, require_bytes
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.processes import ProcessLocal
+from jaxgraph.serving.first_step import require_one_start, require_steady_axes
 from jaxgraph.serving.held import Held, Step, is_lost, slot_of
 from jaxgraph.serving.run import Caller
 from jaxgraph.serving.runner import Runner, Types
@@ -145,9 +146,12 @@ class State(ProcessLocal):
             start = Held.of(map((slots | firsts).__getitem__, self._names))
             try:
                 outcome = self._run(values, start)
+                zeros = [pair for pair in missing if pair.input not in self._constants]
                 for pair, *types in zip(self._pairs, start.types, outcome[2].types, strict=True):
-                    if pair.input in guess and pair.input not in self._constants:
-                        _require_right_guess(pair, *types)
+                    if pair in zeros:
+                        require_steady_axes(pair, *types)
+                arrays = {name: x[1] for name, x in (slots | firsts).items()}
+                require_one_start(self.runner, zeros, values | arrays)
                 return outcome
             except Error as error:
                 name, type = next(iter(guess.items()))
@@ -209,14 +213,3 @@ class State(ProcessLocal):
         others = {name: x for name, x in types.items() if name not in self._names}
         state = types | next(self._guesses(made_up, others))
         return others | {name: state[name] for name in self._names}
-
-
-def _require_right_guess(pair: Pair, before: TensorType, after: TensorType) -> None:
-    """An axis that began empty must have grown, and one that was given a size must not have."""
-    if after is before and pair.placeholders:
-        return
-    for axis, (old, new) in enumerate(zip(before.shape, after.shape, strict=True)):
-        if bool(old) != (old == new):
-            raise Error(
-                f"the model does not say how long axis {axis} of {pair.input!r} is at first"
-            )
