@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
+from jaxgraph.converters.fallback import host_sequences
 from jaxgraph.converters.importing.registry import find_schema
 from jaxgraph.converters.reading.source import SourceNode
 from jaxgraph.converters.reading.tensors import LARGEST_LITERAL, declared_type
@@ -34,6 +35,8 @@ def can_evaluate(node: SourceNode) -> bool:
 
 def evaluate(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
     """The values of the node's named outputs, given those of its named inputs."""
+    if host_sequences.handles(node, inputs):
+        return host_sequences.evaluate(node, inputs)
     feed = dict(zip(filter(None, node.inputs), map(_on_host, inputs), strict=True))
     try:
         results = _evaluator(node).run(None, feed)
@@ -44,6 +47,8 @@ def evaluate(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
 
 def require_room(node: SourceNode, inputs: Sequence[Any], limits: Limits) -> None:
     """Refuses the results that ONNX's shape inference can tell to be too large."""
+    if host_sequences.handles(node, inputs):
+        return host_sequences.require_room(node, inputs[0], limits)
     for inferred in map(declared_type, _inferred_types(node, inputs)):
         if inferred.dtype is not None and inferred.shape:
             shape = [dim if isinstance(dim, int) else 1 for dim in inferred.shape]

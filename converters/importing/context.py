@@ -29,10 +29,19 @@ Question = tuple[str, int]  # a node's id, and which of its converter's requests
 
 
 class OnHost:
-    """Stands for a value that XLA cannot hold: strings, or a map."""
+    """Stands for a value that XLA cannot hold."""
 
 
-ON_HOST = OnHost()
+ON_HOST = OnHost()  # strings, or a map
+HOST_SEQUENCE = OnHost()
+
+
+class HostSequence(list[Any]):
+    """In a run, a sequence that has entered or left a loop. It is imported as `HOST_SEQUENCE`.
+
+    Any other is a list of tensors during import, so each length would be another program.
+    """
+
 
 # What an ONNX name means during import. A list is a sequence, and None an empty optional.
 Item = Value | list[Any] | OnHost | None
@@ -47,6 +56,10 @@ class NeedsValue(Exception):
 
 class NeedsHost(Exception):
     """XLA cannot express the node. The argument says why."""
+
+
+class NeedsHostSequence(NeedsHost):
+    """The node works on a `HostSequence`, for which the host needs no `onnx.reference`."""
 
 
 @dataclass(frozen=True)

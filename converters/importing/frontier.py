@@ -18,9 +18,12 @@ import jax
 import numpy as np
 
 from jaxgraph.converters.importing.context import (
+    HOST_SEQUENCE,
     ON_HOST,
+    HostSequence,
     Item,
     NeedsHost,
+    NeedsHostSequence,
     NeedsValue,
     OnHost,
     Question,
@@ -52,6 +55,8 @@ _READS_ONLY_SHAPE = ("Shape", "Size")
 
 
 def type_of(data: Data | DataType) -> DataType:
+    if isinstance(data, HostSequence) or data is HOST_SEQUENCE:
+        return HOST_SEQUENCE
     if isinstance(data, list | tuple):
         return tuple(map(type_of, data))
     if data is None:
@@ -121,6 +126,7 @@ class HostNode:
     source: SourceNode
     reason: str
     constants: Mapping[str, Constant | np.ndarray]  # those among what it reads
+    is_fallback: bool  # whether `onnx.reference` runs it
 
     @functools.cached_property
     def body(self) -> Frontier:
@@ -253,7 +259,9 @@ class _StageImporter(Importer):
         if is_dead:
             return
         if isinstance(need, NeedsHost):
-            self.host_nodes.append(HostNode(node, str(need), self._constants_among(node.reads)))
+            is_fallback = not (node.subgraphs or isinstance(need, NeedsHostSequence))
+            constants = self._constants_among(node.reads)
+            self.host_nodes.append(HostNode(node, str(need), constants, is_fallback))
             return
         self.waiting.append(node)
         if need is not None:
@@ -284,7 +292,9 @@ class _StageImporter(Importer):
         results: dict[str, Result] = {name: i for i, name in enumerate(state)}
         strings = {}
         for name in (name for name in dict.fromkeys(needed) if name not in state):
-            is_passed_on = name in self._types and (rest or is_on_host(self.read(name)))
+            is_passed_on = name in self._types and (
+                rest or self._types[name] is HOST_SEQUENCE or is_on_host(self.read(name))
+            )
             if isinstance(constant := self.constants.get(name), np.ndarray):
                 strings[name] = constant
             elif name and name not in self._unavailable and not is_passed_on:

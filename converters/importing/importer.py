@@ -11,11 +11,13 @@ import numpy as np
 
 from jaxgraph.converters.importing.byte_limit import ByteLimit
 from jaxgraph.converters.importing.context import (
+    HOST_SEQUENCE,
     ON_HOST,
     Context,
     Inline,
     Item,
     NeedsHost,
+    NeedsHostSequence,
     NeedsValue,
     Question,
 )
@@ -192,3 +194,10 @@ def _heir(node: SourceNode, replaced: SourceNode) -> SourceNode:
 
 def is_on_host(item: Item) -> bool:
     return item is ON_HOST or (isinstance(item, list) and any(map(is_on_host, item)))
+
+
+def require_in_xla(*items: Item) -> None:
+    if any(item is HOST_SEQUENCE for item in items):
+        raise NeedsHostSequence("the length of its sequence is decided in the run")
+    if any(map(is_on_host, items)):
+        raise NeedsHost("it reads strings or a map")

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxgraph.converters.importing.context import Context, Item, NeedsHost
-from jaxgraph.converters.importing.importer import is_on_host
+from jaxgraph.converters.importing.context import Context, Item
+from jaxgraph.converters.importing.importer import require_in_xla
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Value
 
 
-def _in_xla(*items: Item) -> None:
-    if any(map(is_on_host, items)):
-        raise NeedsHost("it reads strings or a map")
-
-
 def _elements(sequence: Item) -> list[Value]:
-    _in_xla(sequence)
+    require_in_xla(sequence)
     if not isinstance(sequence, list):
         raise Error("its input is not a sequence")
     return list(sequence)
@@ -30,8 +25,12 @@ def _sequence(c: Context, elements: list[Value]) -> list[Value]:
 
 
 def _position(c: Context, position: Value, length: int, last: int) -> int:
-    index = c.scalar(position)
-    c.require(-length <= index <= last, f"the position {index} is outside a sequence of {length}")
+    return checked_position(c.scalar(position), length, last)
+
+
+def checked_position(index: int, length: int, last: int) -> int:
+    if not -length <= index <= last:
+        raise Error(f"the position {index} is outside a sequence of {length}")
     return index
 
 
@@ -60,7 +59,7 @@ def sequence_at(c: Context, sequence: Item, position: Value) -> Value:
 def sequence_insert(
     c: Context, sequence: Item, tensor: Value, position: Value | None = None
 ) -> list[Value]:
-    _in_xla(tensor)
+    require_in_xla(sequence, tensor)
     elements = _elements(sequence)
     length = len(elements)
     elements.insert(length if position is None else _position(c, position, length, length), tensor)
@@ -108,7 +107,7 @@ def split_to_sequence(
 
 @converts("Optional", structural=True)
 def optional(c: Context, content: Item = None, *, type: Any = None) -> Item:
-    _in_xla(content)
+    require_in_xla(content)
     return content
 
 
@@ -119,6 +118,6 @@ def optional_has_element(c: Context, optional: Item = None) -> Value:
 
 @converts("OptionalGetElement", structural=True)
 def optional_get_element(c: Context, optional: Item) -> Item:
-    _in_xla(optional)
+    require_in_xla(optional)
     c.require(optional is not None, "the optional is empty")
     return optional

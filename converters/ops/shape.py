@@ -6,8 +6,8 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from jaxgraph.converters.importing.context import Context, Item, NeedsHost
-from jaxgraph.converters.importing.importer import is_on_host
+from jaxgraph.converters.importing.context import Context, Item
+from jaxgraph.converters.importing.importer import require_in_xla
 from jaxgraph.converters.importing.registry import converts
 from jaxgraph.ir.dims import maximum, minimum, same
 from jaxgraph.ir.graph import Value
@@ -39,8 +39,7 @@ def crop(c: Context, x: Value, bounds: Mapping[int, tuple[int, int]]) -> Value:
 
 @converts("Identity", structural=True)
 def identity(c: Context, x: Item) -> Item:
-    if is_on_host(x):
-        raise NeedsHost("it reads strings or a map")
+    require_in_xla(x)
     return x
 
 

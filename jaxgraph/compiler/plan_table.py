@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxgraph.compiler.open_stage import Place
 from jaxgraph.compiler.plan import Call, CallPlan, Key
+from jaxgraph.converters.importing.context import HOST_SEQUENCE, HostSequence
 from jaxgraph.converters.importing.frontier import Answers, DataType, Frontier
 from jaxgraph.converters.importing.shape_arithmetic import LARGEST
 from jaxgraph.ir.types import TensorType
@@ -37,6 +38,8 @@ def key_of(frontier: Frontier, values: Mapping[str, Any], answers: Answers) -> K
             shape = value.shape
             site.append((dtype, len(shape)))
             sizes += shape
+        elif isinstance(value, HostSequence) or value is HOST_SEQUENCE:
+            site.append("a sequence on the host")
         elif isinstance(value, list | tuple):
             site.append(len(value))
             pending += reversed(value)

@@ -199,7 +199,7 @@ class Stages:
         return Stage(imported, executable, seconds, bucket, holding, inputs, outputs, *flags)
 
     def admit(self, stage: ImportedStage) -> None:
-        nodes = (node for node in stage.host_nodes if not node.source.subgraphs)
+        nodes = (node for node in stage.host_nodes if node.is_fallback)
         new = [node for node in nodes if node.source.id not in self._warned]
         listed = "; ".join(f"{node.source}: {node.reason}" for node in new)
         if new and self.options.strict:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxgraph.compiler import examples
 from jaxgraph.compiler.buckets import OpenDimension, Request
@@ -108,8 +107,8 @@ class _Meter(Stopwatch):
 
     def on_host(self, node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
         results = super().on_host(node, inputs)
-        sizes = [sum(map(np.size, jax.tree.leaves(each))) for each in (inputs, results)]
-        self.host_elements += max(sizes)
+        leaves = map(jax.tree.leaves, (inputs, results))  # a `HostSequence` is one, and is not read
+        self.host_elements += max(sum(getattr(x, "size", 1) for x in each) for each in leaves)
         return results
 
 

@@ -19,7 +19,8 @@ from jaxgraph.compiler.plan_table import key_of
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.stages import Stage
 from jaxgraph.converters.fallback import host, host_loops
-from jaxgraph.converters.importing.context import Question
+from jaxgraph.converters.fallback.host_sequences import kept_on_host
+from jaxgraph.converters.importing.context import HostSequence, Question
 from jaxgraph.converters.importing.frontier import (
     SIZES,
     Answers,
@@ -42,6 +43,8 @@ from jaxgraph.runtime.sharded import readable
 
 class Caller:
     """Makes the calls of a run. A subclass can measure them, or make them differently."""
+
+    takes_buckets = True  # for a loop's body, even in a run of exact sizes
 
     def in_xla(
         self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
@@ -160,7 +163,7 @@ class Run:
         return list(self.caller.in_xla(stage, arrays, keys))
 
     def _run_on_host(self, node: HostNode, values: dict[str, Any]) -> None:
-        source, limits = node.source, self.compilation.stages.dialect.limits
+        source = node.source
 
         def read(name: str) -> Data:
             constant = node.constants.get(name)
@@ -168,19 +171,32 @@ class Run:
                 return values[name] if name else None
             return constant if isinstance(constant, np.ndarray) else evaluate(constant)
 
-        def run_body(*arguments: Data) -> list[Data]:
-            given = {**values, **dict(zip(source.subgraphs[0].inputs, arguments, strict=False))}
-            inputs = {name: given[name] for name in node.body.inputs}
-            call = self._find(node.body, inputs, {}, source.id)
-            wait_for(results := self.through(node.body, inputs, call))
-            return results
-
         if source.subgraphs:
-            body = host_loops.bounded(source, run_body, limits)
-            results = self.caller.drive(source, list(map(read, source.inputs)), body)
-            values.update(zip(source.outputs, results, strict=False))
+            results = self._drive(node, list(map(read, source.inputs)), values)
+            values.update(zip(source.outputs, map(kept_on_host, results), strict=False))
         else:
             operands = [read(name) for name in source.inputs if name]
-            host.require_room(source, operands, limits)
+            host.require_room(source, operands, self.compilation.stages.dialect.limits)
             results = self.caller.on_host(source, operands)
             values.update(zip(filter(None, source.outputs), results, strict=True))
+
+    def _drive(self, node: HostNode, inputs: list[Data], values: dict[str, Any]) -> list[Data]:
+        """Neither a sequence's length nor each new shape in the body may be a compilation."""
+        source, stages, is_exact = node.source, self.compilation.stages, self.is_exact
+        outer = {name: kept_on_host(values[name]) for name in node.body.inputs if name in values}
+
+        def run_body(*arguments: Data) -> list[Data]:
+            own = zip(source.subgraphs[0].inputs, map(kept_on_host, arguments), strict=False)
+            known = outer | dict(own)
+            given = {name: known[name] for name in node.body.inputs}
+            call = self._find(node.body, given, {}, source.id)
+            results = self.through(node.body, given, call)
+            wait_for(each for each in results if not isinstance(each, HostSequence))
+            return results
+
+        body = host_loops.bounded(source, run_body, stages.dialect.limits)
+        self.is_exact &= stages.options.buckets is None or not self.caller.takes_buckets
+        try:
+            return self.caller.drive(source, inputs, body)
+        finally:
+            self.is_exact = is_exact

@@ -86,6 +86,8 @@ def _alone(node: Node) -> Graph:
 class Replayer(Caller):
     """Replays random keys: runs that share one list of `draws` draw the same numbers."""
 
+    takes_buckets = False
+
     def __init__(self, draws: list[np.ndarray]) -> None:
         self._draws, self._calls = draws, itertools.count()
 
