@@ -204,11 +204,9 @@ class Executable:
         if self._compiled is None and self._cache and (content := self._cache.read(self.key)):
             require_own_runtime()
             buffers.require_room_for_outputs(self.graph, self._store.limits)
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # then it is compiled again
-                results = [abstract(value.type, self._replicated) for value in self.graph.outputs]
-                restored = stored.restored(
-                    content, self._abstract_arguments(), results, self.target.sharding
-                )
+            results = [abstract(value.type, self._replicated) for value in self.graph.outputs]
+            arguments = self._abstract_arguments()
+            if restored := stored.restored(content, arguments, results, self.target.sharding):
                 buffers.require_room_for_plan(restored, self.graph, self._store.limits)
                 self._compiled = restored
         return self._compiled is not None

@@ -15,7 +15,6 @@ from typing import Any
 
 import jax
 import jaxlib
-from jax.extend.backend import get_compile_options
 from jaxlib import xla_client
 
 from jaxgraph.ir.graph import Graph
@@ -24,6 +23,8 @@ from jaxgraph.ir.graph import Graph
 _FOREIGN_CALL = re.compile(
     r'custom_call @"?(?!Sharding|LayoutConstraint|mhlo\.|xla\.sdy\.|__cudnn)'
 )
+# XLA refuses the bytes, or a later JAX has changed the private parts that are used here.
+_FAILURES = (jax.errors.JaxRuntimeError, TypeError, ImportError, AttributeError)
 
 
 def serialized(lowered: jax.stages.Lowered, compiled: jax.stages.Compiled) -> bytes | None:
@@ -35,18 +36,27 @@ def serialized(lowered: jax.stages.Lowered, compiled: jax.stages.Compiled) -> by
         )
         if is_closed and not _FOREIGN_CALL.search(lowered.as_text()):
             return executable.client.serialize_executable(executable)
-    except jax.errors.JaxRuntimeError:
+    except _FAILURES:
         pass
     return None
 
 
 def restored(
     content: bytes, arguments: tuple[Any, ...], results: Sequence[Any], sharding: Any
-) -> jax.stages.Compiled:
+) -> jax.stages.Compiled | None:
     """The object that a compilation gives, so that calls take JAX's own fast path.
 
-    `arguments` and `results` are `ShapeDtypeStruct`s.
+    `arguments` and `results` are `ShapeDtypeStruct`s. With None, it must be compiled again.
     """
+    try:
+        return _compiled(content, arguments, results, sharding)
+    except _FAILURES:
+        return None
+
+
+def _compiled(
+    content: bytes, arguments: tuple[Any, ...], results: Sequence[Any], sharding: Any
+) -> jax.stages.Compiled:
     from jax._src.interpreters.pxla import UnloadedMeshExecutable
     from jax._src.stages import ArgInfo
 
@@ -84,6 +94,8 @@ def restored(
 
 def key_of(graph: Graph, device: Any, *settings: Any) -> bytes:
     """Equal wherever XLA would be given the same program for the same kind of device."""
+    from jax.extend.backend import get_compile_options
+
     platform = (
         device.client.platform_version,
         device.device_kind,
@@ -116,5 +128,5 @@ def _lines(graph: Graph) -> Iterator[Any]:
 def _own_version() -> bytes:
     """The code that lowers a graph, which can change while the version's number does not."""
     root = Path(__file__).parent.parent
-    files = sorted(file for part in ("ops", "runtime") for file in (root / part).rglob("*.py"))
+    files = sorted(root.rglob("*.py"))  # all of it, so that no list of folders can fall behind
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
