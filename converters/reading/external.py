@@ -16,10 +16,13 @@ _HUB_REPOSITORY = re.compile(r"[a-z]+--.+")  # as in models--google-bert--bert-b
 
 
 class ExternalData:
-    """The data files of the model at `path`, which is None for a model in memory."""
+    """The data files of the model at `path`, which is None for a model in memory.
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    They lie beside it, unless the user has named their `folder`.
+    """
+
+    def __init__(self, path: Path | None, folder: Path | None = None) -> None:
+        self._path, self._folder = path, folder
         self._mapped: dict[str, np.ndarray] = {}
         self.files: list[Path] = []  # those read so far
 
@@ -52,10 +55,8 @@ class ExternalData:
         return file[start:end]
 
     def _map(self, location: str, subject: str) -> np.ndarray:
-        if self._path is None:
-            raise Error(f"{subject} cannot be found from memory: load the model by its path")
         try:
-            file = _find(self._path, location, subject)
+            file = _find(self._folders(subject), location, subject)
             self.files.append(file)
             if not file.stat().st_size:
                 return np.empty(0, np.uint8)
@@ -63,14 +64,20 @@ class ExternalData:
         except OSError as error:
             raise Error(f"{subject} cannot be read: {error.strerror}") from None
 
+    def _folders(self, subject: str) -> list[Path]:
+        if self._folder is not None:
+            return [self._folder.resolve()]
+        if self._path is None:
+            raise Error(f"{subject} cannot be found from memory: load the model by its path")
+        return _folders(self._path)
 
-def _find(model: Path, location: str, subject: str) -> Path:
+
+def _find(folders: list[Path], location: str, subject: str) -> Path:
     if os.path.isabs(location) or ".." in Path(location).parts or "\0" in location:
         raise Error(f"{subject} lies outside the model's folder")
-    folders = _folders(model)
     found = next((each / location for each in folders if (each / location).exists()), None)
     if found is None:
-        raise Error(f"{subject} is missing from {model.parent}")
+        raise Error(f"{subject} is missing from {folders[0]}")
     real = found.resolve()
     storage = [*folders, *(blobs for folder in folders for blobs in _hub_blobs(folder))]
     if not any(map(real.is_relative_to, storage)):

@@ -6,7 +6,7 @@ import dataclasses
 import io
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from jaxgraph.converters.reading import formats
 from jaxgraph.converters.reading.parse import parse_model
-from jaxgraph.converters.reading.source import SourceModel
+from jaxgraph.converters.reading.source import SourceGraph, SourceModel
 from jaxgraph.converters.reading.tensors import TensorReader
 from jaxgraph.converters.reading.wire import MalformedError, split_weights
 from jaxgraph.errors import Error
@@ -31,9 +31,23 @@ class _Content(NamedTuple):
     is_binary: bool = False
 
 
+class Overrides(NamedTuple):
+    """What takes the place of what a model says."""
+
+    data_folder: Path | None = None
+    initializers: Mapping[str, np.ndarray] = {}
+    sizes: Mapping[tuple[str, int], int] = {}  # by an input's name and axis
+
+
+OverridesOf = Callable[[onnx.ModelProto], Overrides]
+
+
 @exhaustion_as_error
 def read_model(
-    source: Source, opaque: Container[tuple[str, str]] = (), limits: Limits = DEFAULT_LIMITS
+    source: Source,
+    opaque: Container[tuple[str, str]] = (),
+    limits: Limits = DEFAULT_LIMITS,
+    overrides: OverridesOf | None = None,
 ) -> SourceModel:
     """Local functions are inlined, but for the (domain, name) pairs in `opaque`."""
     path: Path | None = None
@@ -48,10 +62,20 @@ def read_model(
         raise Error(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if not content.proto.HasField("graph"):
         raise Error(f"{path or 'the data'} is not an ONNX model, or is cut off: it has no graph")
-    reader = TensorReader(path, limits)
+    folder, initializers, sizes = overrides(content.proto) if overrides else Overrides()
+    reader = TensorReader(path, limits, folder, initializers)
     model = parse_model(content.proto, reader, content.weights, opaque, limits)
     binary = path if content.is_binary else None
-    return dataclasses.replace(model, path=binary, files=reader.files())
+    graph = _with_sizes(model.graph, sizes)
+    return dataclasses.replace(model, graph=graph, path=binary, files=reader.files())
+
+
+def _with_sizes(graph: SourceGraph, sizes: Mapping[tuple[str, int], int]) -> SourceGraph:
+    inputs = dict(graph.inputs)
+    for name in {name for name, _ in sizes}:
+        shape = (sizes.get((name, i), dim) for i, dim in enumerate(inputs[name].shape or ()))
+        inputs[name] = dataclasses.replace(inputs[name], shape=tuple(shape))
+    return dataclasses.replace(graph, inputs=inputs)
 
 
 def _read_file(path: Path) -> _Content:

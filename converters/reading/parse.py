@@ -152,7 +152,7 @@ class _Parser:
     ) -> SourceGraph:
         inputs = {self._define(i.name, scope): declared_type(i.type) for i in proto.input}
         arrays = {
-            tensor.name: self._reader.read(tensor, weights.get(position))
+            tensor.name: self._reader.read_initializer(tensor, weights.get(position))
             for position, tensor in enumerate(proto.initializer)
         }
         arrays |= {t.values.name: self._reader.read_sparse(t) for t in proto.sparse_initializer}

@@ -76,8 +76,19 @@ def _bits(dtype: np.dtype) -> int:
 class TensorReader:
     """Reads the tensors of one model, whose file, if it has one, is at `path`."""
 
-    def __init__(self, path: Path | None = None, limits: Limits = DEFAULT_LIMITS) -> None:
-        self._path, self._external, self._limits = path, ExternalData(path), limits
+    def __init__(
+        self,
+        path: Path | None = None,
+        limits: Limits = DEFAULT_LIMITS,
+        data_folder: Path | None = None,
+        replaced: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self._path, self._external, self._limits = path, ExternalData(path, data_folder), limits
+        self._replaced = replaced or {}
+
+    def read_initializer(self, tensor: TensorProto, raw: np.ndarray | None) -> np.ndarray:
+        replacement = self._replaced.get(tensor.name)
+        return self.read(tensor, raw) if replacement is None else replacement
 
     def files(self) -> ModelFiles:
         """The model's own, and the data files of the tensors that were read."""

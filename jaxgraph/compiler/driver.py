@@ -20,7 +20,7 @@ from jaxgraph.compiler.stages import Stages
 from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.dialect import Dialect
 from jaxgraph.converters.importing.frontier import DataType
-from jaxgraph.converters.reading.files import Source, read_model
+from jaxgraph.converters.reading.files import OverridesOf, Source, read_model
 from jaxgraph.converters.reading.source import SourceGraph, pruned, walk, with_subgraphs
 from jaxgraph.converters.reading.tensors import as_constant
 from jaxgraph.errors import Error, did_you_mean
@@ -47,6 +47,7 @@ class Compiler(ProcessLocal):
         custom_ops: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
         limits: Limits | None = None,
         cache_dir: PathLike | None = None,
+        overrides: OverridesOf | None = None,
     ) -> None:
         limits = DEFAULT_LIMITS if limits is None else limits
         if not isinstance(limits, Limits):
@@ -58,7 +59,7 @@ class Compiler(ProcessLocal):
                     f"custom_ops maps (domain, op type) to a function, which {key!r} does not"
                 )
             ops["" if key[0] == "ai.onnx" else key[0], key[1]] = function
-        self.source, self.dialect = read_model(source, ops, limits), Dialect(ops, limits)
+        self.source, self.dialect = read_model(source, ops, limits, overrides), Dialect(ops, limits)
         self.interface = Interface(self.source.graph, limits)
         self.weights = WeightStore(limits)
         self.cache = None

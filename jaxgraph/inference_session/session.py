@@ -1,4 +1,4 @@
-"""ONNX Runtime's `InferenceSession`, for programs that are written against it."""
+"""The session itself: a runner for each subset of a model's outputs."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import copy
 import dataclasses
 import functools
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
 
-import onnx
+import numpy as np
 
 from jaxgraph.compiler.driver import Compiler
+from jaxgraph.compiler.inputs import detached
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared, ModelMetadata
 from jaxgraph.errors import Error, did_you_mean
+from jaxgraph.inference_session.added import overrides_of
+from jaxgraph.inference_session.inferred import output_types
+from jaxgraph.inference_session.node_args import NodeArg, described
+from jaxgraph.inference_session.options import compile_options_of, default_options
+from jaxgraph.inference_session.providers import CPU, CUDA, Providers, target_of, with_settings
+from jaxgraph.inference_session.run_log import RunLog
 from jaxgraph.inspectable import Inspectable
 from jaxgraph.model import Model
 from jaxgraph.provenance.profile import Profile
@@ -25,31 +32,9 @@ from jaxgraph.serving.runner import Runner
 from jaxgraph.tuning.search import tuned
 from jaxgraph.util.atomic import PathLike
 from jaxgraph.util.cache import Cache
+from jaxgraph.util.extras import import_extra
 
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_GPUS = (_CUDA, "TensorrtExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider")
 _SUBSETS_KEPT = 32
-# The session's options that jaxgraph cannot honour, with their defaults.
-_FIXED = {
-    "intra_op_num_threads": 0,
-    "inter_op_num_threads": 0,
-    "enable_profiling": False,
-    "optimized_model_filepath": "",
-    "use_deterministic_compute": False,
-    "enable_cpu_mem_arena": True,
-    "enable_mem_pattern": True,
-    "enable_mem_reuse": True,
-    "execution_mode": 0,
-    "execution_order": 0,
-}
-Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str  # as in "tensor(float)"
-    shape: list[int | str | None]
 
 
 class InferenceSession(Inspectable):
@@ -58,6 +43,7 @@ class InferenceSession(Inspectable):
     The first of the `providers` that can run here is the target, and by default JAX's own is.
     Further keywords are `cache_dir` of `load`, and the options of `Model.compile`. `dims` has the
     sizes that `warm_up` compiles for. Others compile when they come. It shows its last call.
+    `enable_fallback` and `disabled_optimizers` are taken, and have nothing to switch off here.
     """
 
     def __init__(
@@ -69,12 +55,18 @@ class InferenceSession(Inspectable):
         *,
         cache_dir: PathLike | None = None,
         dims: Mapping[str, int | range] | None = None,
+        enable_fallback: bool | int = True,
+        disabled_optimizers: Iterable[str] | None = None,
         **compile_options: Any,
     ) -> None:
-        self._compiler = Compiler(path_or_bytes, cache_dir=cache_dir)
-        self._compiler.require_support()
         self._session_options = sess_options
-        self._options = _compile_options(sess_options) | compile_options
+        self._options = compile_options_of(sess_options) | compile_options
+        overrides = functools.partial(overrides_of, sess_options)
+        self._compiler = Compiler(path_or_bytes, cache_dir=cache_dir, overrides=overrides)
+        self._compiler.require_support()
+        is_profiled = getattr(sess_options, "enable_profiling", False)
+        self._log = RunLog(sess_options.profile_file_prefix) if is_profiled else None
+        self._pool = ThreadPoolExecutor(thread_name_prefix="jaxgraph")  # it begins with no thread
         self._dims, self._subsets = dims, Cache[Compiler](_SUBSETS_KEPT)
         # Private in ONNX Runtime too, but optimum reads it.
         is_path = isinstance(path_or_bytes, str | os.PathLike)
@@ -91,7 +83,73 @@ class InferenceSession(Inspectable):
         names = self._names(output_names)
         if getattr(run_options, "terminate", False):
             raise Error("the run's options have terminate set")
-        return [*map(self._runner(names, input_feed).run(input_feed).__getitem__, names)]
+        began = time.perf_counter_ns()
+        outputs = self._runner(names, input_feed).run(input_feed)
+        if log := self._log:
+            log.add(began)
+        return [*map(outputs.__getitem__, names)]
+
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """As `run`, from and to ONNX Runtime's `OrtValue`s, which hold numeric tensors."""
+        values = import_extra("onnxruntime", "onnxruntime").OrtValue
+        names, feed = self._names(output_names), {}
+        for name, value in input_dict_ort_values.items():
+            if not (isinstance(value, values) and value.is_tensor()):
+                raise Error(f"input {name!r} must be an OrtValue of a tensor, not {value!r:.100}")
+            feed[name] = value.numpy()
+        outputs = self.run(names, feed, run_options)
+        for name, output in zip(names, outputs, strict=True):
+            if getattr(output, "dtype", np.dtype(object)).kind not in "biuf":
+                raise Error(f"no OrtValue can be made of the output {name!r}: call run")
+        # `ortvalue_from_numpy` would leave each `numpy()` of a result dangling once that is gone.
+        results = [values.ortvalue_from_shape_and_type(x.shape, x.dtype.type) for x in outputs]
+        for result, output in zip(results, outputs, strict=True):
+            result.update_inplace(output)
+        return results
+
+    def run_async(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """`run` in another thread, which then calls `callback(outputs, user_data, error)`.
+
+        `error` is "" or a message, and with a message there are no outputs.
+        """
+        names = self._names(output_names)
+        if not callable(callback):
+            raise Error(f"callback must be a function, not {callback!r:.100}")
+        feed = {
+            name: detached(x) for name, x in self._compiler.interface.accept(input_feed).items()
+        }
+
+        def work() -> None:
+            try:
+                outputs, message = self.run(names, feed, run_options), ""
+            except Exception as error:  # the caller may be waiting for the callback
+                outputs, message = [], str(error) or repr(error)
+            callback(outputs, user_data, message)
+
+        self._pool.submit(work).add_done_callback(Future.result)  # which logs what it raises
+
+    def end_profiling(self) -> str:
+        """With `enable_profiling`, write each run's time as a trace, and name the file. Else ""."""
+        log, self._log = self._log, None
+        return log.save() if log else ""
+
+    def enable_fallback(self) -> None:
+        """Has no effect: a run that fails is never tried again on another provider."""
+
+    def disable_fallback(self) -> None:
+        """Has no effect, like `enable_fallback`."""
 
     def warm_up(self, output_names: Iterable[str] | None = None) -> None:
         """Compile these outputs, or else all, for every size in `dims` now."""
@@ -110,19 +168,22 @@ class InferenceSession(Inspectable):
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default, each with its `name`, `type` and `shape`."""
-        return [_described(*each) for each in self._compiler.interface.required.items()]
+        return [described(*each) for each in self._compiler.interface.required.items()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
         interface = self._compiler.interface
         return [
-            _described(k, x) for k, x in interface.declared.items() if k not in interface.required
+            described(k, x) for k, x in interface.declared.items() if k not in interface.required
         ]
 
     def get_outputs(self) -> list[NodeArg]:
-        """Like `get_inputs`, as the model declares them."""
-        graph = self._compiler.source.graph
-        return list(map(_described, graph.outputs, graph.output_types))
+        """Like `get_inputs`, with what ONNX's shape inference adds to the model's declarations."""
+        return list(map(described, self._compiler.source.graph.outputs, self._output_types))
+
+    @functools.cached_property
+    def _output_types(self) -> list[Declared]:
+        return output_types(self._compiler.source.graph)
 
     def get_modelmeta(self) -> ModelMetadata:
         """The model's `producer_name`, `graph_name`, `custom_metadata_map` and so on."""
@@ -130,15 +191,17 @@ class InferenceSession(Inspectable):
 
     def get_providers(self) -> list[str]:
         """The provider that is in use, and then the CPU's."""
-        return list(dict.fromkeys([self._provider, _CPU]))
+        return list(dict.fromkeys([self._provider, CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """For each of `get_providers`."""
         device = {"device_id": str(self._target.device.local_hardware_id)}
-        return {name: {} if name == _CPU else device for name in self.get_providers()}
+        return {name: {} if name == CPU else device for name in self.get_providers()}
 
     def get_session_options(self) -> Any:
-        """Those that it was given."""
+        """Those that it was given, or else the defaults."""
+        if self._session_options is None:
+            self._session_options = default_options()
         return self._session_options
 
     def set_providers(
@@ -147,12 +210,12 @@ class InferenceSession(Inspectable):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """Choose the target again. A provider that cannot run here gets a warning."""
-        for name, settings in _with_settings(providers, provider_options):
-            if target := _target_of(name, dict(settings)):
+        for name, settings in with_settings(providers, provider_options):
+            if target := target_of(name, dict(settings)):
                 break
         else:
             target = targets.resolve("cpu" if providers else self._options.get("target"))
-            name = _CPU if target.platform == "cpu" else _CUDA
+            name = CPU if target.platform == "cpu" else CUDA
         options = self._compiler.options(self._options | {"target": target.name})
         self._checked = (
             options if options.partitioning else dataclasses.replace(options, target=target)
@@ -198,72 +261,3 @@ class InferenceSession(Inspectable):
 
     def __repr__(self) -> str:
         return f"<InferenceSession on {self._target.name}: {Model(self._compiler)!r}>"
-
-
-def _compile_options(session: Any) -> dict[str, Any]:
-    if session is None:
-        return {}
-    if not hasattr(session, "graph_optimization_level"):
-        raise Error(f"sess_options must be ONNX Runtime's SessionOptions, not {session!r:.100}")
-    for name, default in _FIXED.items():
-        value = getattr(session, name, default)
-        if getattr(value, "value", value) != default:
-            _warn(f"the session's option {name}={value} has no effect in jaxgraph")
-    return {} if int(session.graph_optimization_level) else {"optimize": False}
-
-
-def _with_settings(
-    providers: Providers | None, settings: Sequence[Mapping[str, Any]] | None
-) -> list[tuple[str, Mapping[str, Any]]]:
-    if not isinstance(providers, list | tuple | None):
-        raise Error(f"providers must be a list of names, not {providers!r}")
-    given = list(providers or ())
-    if settings and (len(settings) != len(given) or not all(isinstance(x, str) for x in given)):
-        raise Error("provider_options needs a list of providers' names, and a mapping for each")
-    pairs = list(zip(given, settings, strict=True)) if settings else given
-    checked: list[Any] = [(each, {}) if isinstance(each, str) else each for each in pairs]
-    for each in checked:
-        if not (isinstance(each, tuple) and len(each) == 2 and isinstance(each[1], Mapping)):
-            raise Error(f"a provider is a name, or a name and a mapping of options, not {each!r}")
-    return checked
-
-
-def _target_of(provider: str, settings: dict[str, Any]) -> targets.Target | None:
-    if provider != _CPU and provider not in _GPUS:
-        _warn(f"the provider {provider!r} is skipped: jaxgraph runs on a CPU or a GPU")
-        return None
-    try:
-        target = targets.resolve("cpu" if provider == _CPU else "gpu")
-    except Error as error:
-        _warn(f"the provider {provider!r} is skipped: {error}")
-        return None
-    if provider != _CPU and "device_id" in settings:
-        devices = {str(x.local_hardware_id): x for x in target.device.client.local_devices()}
-        if (id := str(settings.pop("device_id"))) not in devices:
-            raise Error(f"there is no GPU with the device_id {id}, only {', '.join(devices)}")
-        target = targets.Target(target.name, devices[id])
-    for name in settings:
-        _warn(f"the option {name!r} of {provider} has no effect in jaxgraph")
-    return target
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
-
-
-def _described(name: str, declared: Declared) -> NodeArg:
-    tensor = declared.element if declared.kind == "optional" and declared.element else declared
-    return NodeArg(name, _type_name(declared), list(tensor.shape or ()))
-
-
-def _type_name(declared: Declared) -> str:
-    if declared.element is None:
-        code = onnx.helper.np_dtype_to_tensor_dtype(declared.dtype) if declared.dtype else 0
-        return f"tensor({_element_name(code)})"
-    key = f"{_element_name(declared.key)}," if declared.kind == "map" else ""
-    kind = "seq" if declared.kind == "sequence" else declared.kind
-    return f"{kind}({key}{_type_name(declared.element)})"
-
-
-def _element_name(code: int) -> str:
-    return onnx.TensorProto.DataType.Name(code).lower()
