@@ -60,8 +60,8 @@ def _erase(sequence: HostSequence, position: Any = None) -> HostSequence:
 
 
 def _concat(sequence: HostSequence, *, axis: int, new_axis: int = 0) -> np.ndarray:
-    join: Callable[..., np.ndarray] = np.stack if new_axis else np.concatenate
-    return join([np.asarray(each) for each in _filled(sequence)], axis)
+    arrays = [np.asarray(each) for each in _filled(sequence)]
+    return np.stack(arrays, axis) if new_axis else np.concatenate(arrays, axis)
 
 
 def _filled(sequence: HostSequence) -> HostSequence:

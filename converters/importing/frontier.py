@@ -52,6 +52,7 @@ SIZES = -1
 # A masked assignment is NonZero and a scatter. What follows often needs only the result's shape.
 _KEEPS_SHAPE = ("ScatterND", "ScatterElements", "Scatter")
 _READS_ONLY_SHAPE = ("Shape", "Size")
+_LOOPS = ("Loop", "SequenceMap")
 
 
 def type_of(data: Data | DataType) -> DataType:
@@ -95,6 +96,19 @@ class Frontier:
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
         return tuple(name for name in self.live if name not in self.constants)
+
+    @functools.cached_property
+    def looped(self) -> frozenset[str]:
+        """The inputs that only loops take as operands. If one is a sequence, XLA never sees it."""
+        others = set(self.outputs)
+        for node in self.nodes:
+            others.update(node.captures if node.op_type in _LOOPS else node.reads)
+        return frozenset(self.inputs) - others
+
+    def with_host_sequences(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """These data or types, with `HOST_SEQUENCE` for each sequence that is `looped`."""
+        names = (name for name in self.looped if isinstance(values[name], list | tuple))
+        return {**values, **dict.fromkeys(names, HOST_SEQUENCE)}
 
     @functools.cached_property
     def unneeded(self) -> frozenset[str]:
@@ -211,7 +225,7 @@ class _StageImporter(Importer):
     ) -> None:
         super().__init__(Graph(), dialect, frontier.constants, answers)
         self.graph._dimensions = dimensions
-        self._frontier, self._types = frontier, types
+        self._frontier, self._types = frontier, frontier.with_host_sequences(types)
         self._unavailable: set[str] = set()
         self._shaped_like: dict[str, str] = {}  # a tensor that waits -> one at hand
         self.slots: list[Slot] = []

@@ -31,6 +31,8 @@ def key_of(frontier: Frontier, values: Mapping[str, Any], answers: Answers) -> K
     """`values` are data, or their types."""
     site: list[Hashable] = [frontier.key]
     sizes: list[int] = []
+    if frontier.looped:
+        values = frontier.with_host_sequences(values)
     pending = [*map(values.__getitem__, reversed(frontier.inputs))]
     while pending:
         dtype = getattr(value := pending.pop(), "dtype", _OBJECT)
@@ -65,6 +67,7 @@ def places_of(
         if isinstance(type, TensorType):
             yield from (((name, path), axis) for axis in range(type.rank))
 
+    types = frontier.with_host_sequences(types)
     for name in frontier.inputs:
         yield from of_type(types[name], name, ())
     for question, answer in answers.items():

@@ -78,6 +78,20 @@ def test_sequence_map_over_ragged_elements():
     assert first <= 20 and not any(later)
 
 
+def test_sequence_map_over_an_input_of_any_length():
+    proto = parse(
+        """g (seq(float[N]) s, float[k] x) => (y) { top = ReduceMax(x)  t = SequenceMap(s, top) <
+            body = m (float[N] item, float[1] other) => (float[N] p) { p = Add(item, other) }>
+            y = ConcatFromSequence<axis=0>(t) }"""
+    )
+    model = jaxgraph.load(proto)
+    with compilations() as seen:
+        for count in range(1, 30):
+            given = {"s": [floats(3, seed=i) for i in range(count)], "x": floats(2 + count % 5)}
+            assert_same(model.run(given), oracle(proto, given))
+    assert len(seen) == 3
+
+
 def test_what_follows_the_joined_sequence_gets_buckets():
     after = "all = ConcatFromSequence<axis=-1, new_axis=1>(s)  y = Relu(all)"
     counts = count_compilations(looping(BODIES["front"], after), False, range(8, 24))
