@@ -158,11 +158,11 @@ class Model:
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         options = self._compiler.options(given)
-        program = compile_program(
+        runner, trials = compile_program(
             self._compiler, {} if inputs is None else inputs, dims or {}, options
         )
-        key = options, *program._runner.signature().items()
-        return self._programs.setdefault(key, program)
+        key = options, *runner.signature().items()
+        return self._programs.setdefault(key, Program(runner, trials))
 
     def with_state(
         self,

@@ -141,7 +141,8 @@ def compile_program(
     dims: Mapping[str, int | range],
     options: Options,
     is_lazy: bool = False,
-) -> Program:
+) -> tuple[Runner, tuple[Trial, ...]]:
+    """What a `Program` is made of."""
     signature = compiler.signature_for(inputs, dims, options)
     options, trials = tuned(compiler, options, inputs, signature)
-    return Program(Runner.of_program(compiler, options, signature, is_lazy), trials)
+    return Runner.of_program(compiler, options, signature, is_lazy), trials

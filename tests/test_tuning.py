@@ -121,7 +121,7 @@ def test_xla_takes_a_gpus_alternatives():
     options = compiler.options({"target": "h100"})
     for each in alternatives.alternatives("gpu"):
         options = each.applied(options)
-    assert "__cudnn$conv" in compile_program(compiler, {}, {}, options).hlo()
+    assert "__cudnn$conv" in compile_program(compiler, {}, {}, options)[0].first.executable.hlo
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,12 @@ import jax
 import numpy as np
 
 from jaxgraph.converters.importing.context import (
+    HOST_SEQUENCE,
     ON_HOST,
+    HostSequence,
     Item,
     NeedsHost,
+    NeedsHostSequence,
     NeedsValue,
     OnHost,
     Question,
@@ -49,9 +52,12 @@ SIZES = -1
 # A masked assignment is NonZero and a scatter. What follows often needs only the result's shape.
 _KEEPS_SHAPE = ("ScatterND", "ScatterElements", "Scatter")
 _READS_ONLY_SHAPE = ("Shape", "Size")
+_LOOPS = ("Loop", "SequenceMap")
 
 
 def type_of(data: Data | DataType) -> DataType:
+    if isinstance(data, HostSequence) or data is HOST_SEQUENCE:
+        return HOST_SEQUENCE
     if isinstance(data, list | tuple):
         return tuple(map(type_of, data))
     if data is None:
@@ -92,6 +98,19 @@ class Frontier:
         return tuple(name for name in self.live if name not in self.constants)
 
     @functools.cached_property
+    def looped(self) -> frozenset[str]:
+        """The inputs that only loops take as operands. If one is a sequence, XLA never sees it."""
+        others = set(self.outputs)
+        for node in self.nodes:
+            others.update(node.captures if node.op_type in _LOOPS else node.reads)
+        return frozenset(self.inputs) - others
+
+    def with_host_sequences(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """These data or types, with `HOST_SEQUENCE` for each sequence that is `looped`."""
+        names = (name for name in self.looped if isinstance(values[name], list | tuple))
+        return {**values, **dict.fromkeys(names, HOST_SEQUENCE)}
+
+    @functools.cached_property
     def unneeded(self) -> frozenset[str]:
         """The tensors that its nodes compute, and that no output depends on."""
         needed = set(self.outputs)
@@ -121,6 +140,7 @@ class HostNode:
     source: SourceNode
     reason: str
     constants: Mapping[str, Constant | np.ndarray]  # those among what it reads
+    is_fallback: bool  # whether `onnx.reference` runs it
 
     @functools.cached_property
     def body(self) -> Frontier:
@@ -205,7 +225,7 @@ class _StageImporter(Importer):
     ) -> None:
         super().__init__(Graph(), dialect, frontier.constants, answers)
         self.graph._dimensions = dimensions
-        self._frontier, self._types = frontier, types
+        self._frontier, self._types = frontier, frontier.with_host_sequences(types)
         self._unavailable: set[str] = set()
         self._shaped_like: dict[str, str] = {}  # a tensor that waits -> one at hand
         self.slots: list[Slot] = []
@@ -253,7 +273,9 @@ class _StageImporter(Importer):
         if is_dead:
             return
         if isinstance(need, NeedsHost):
-            self.host_nodes.append(HostNode(node, str(need), self._constants_among(node.reads)))
+            is_fallback = not (node.subgraphs or isinstance(need, NeedsHostSequence))
+            constants = self._constants_among(node.reads)
+            self.host_nodes.append(HostNode(node, str(need), constants, is_fallback))
             return
         self.waiting.append(node)
         if need is not None:
@@ -284,7 +306,9 @@ class _StageImporter(Importer):
         results: dict[str, Result] = {name: i for i, name in enumerate(state)}
         strings = {}
         for name in (name for name in dict.fromkeys(needed) if name not in state):
-            is_passed_on = name in self._types and (rest or is_on_host(self.read(name)))
+            is_passed_on = name in self._types and (
+                rest or self._types[name] is HOST_SEQUENCE or is_on_host(self.read(name))
+            )
             if isinstance(constant := self.constants.get(name), np.ndarray):
                 strings[name] = constant
             elif name and name not in self._unavailable and not is_passed_on:

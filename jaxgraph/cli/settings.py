@@ -20,6 +20,8 @@ from jaxgraph.util import atomic
 if TYPE_CHECKING:
     from jaxgraph import Program
     from jaxgraph.compiler.driver import Compiler
+    from jaxgraph.serving.runner import Runner
+    from jaxgraph.tuning.trial import Trial
 
 _inputs = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
 _compiling = functools.partial(Option, rich_help_panel="Compiling", show_default=False)
@@ -155,23 +157,27 @@ class Settings:
             notice(f"note: taken to be 1: {', '.join(assumed)}. Set them with --dim or --shape.")
         return inputs
 
-    def compile(
-        self, path: Path, *outputs: Path | None, is_lazy: bool = False
-    ) -> tuple[Program, dict[str, Any]]:
-        from jaxgraph.program import compile_program
-
-        feed = self.feed(compiler := self.load(path, *outputs))
-        options = compiler.options(self.options)
-        return compile_program(compiler, feed, self.dims, options, is_lazy), feed
+    def compile(self, path: Path, *outputs: Path | None) -> tuple[Program, dict[str, Any]]:
+        runner, trials, feed = self._compiled(self.load(path, *outputs), is_lazy=False)
+        return jaxgraph.Program(runner, trials), feed
 
     def compile_whole(self, path: Path, *outputs: Path | None, is_lazy: bool = False) -> Program:
         """With all of its stages, which takes a run if there are several."""
-        program, feed = self.compile(path, *outputs, is_lazy=is_lazy and not self.dump_to)
-        if not program._runner.options.target.can_run:
+        compiler = self.load(path, *outputs)
+        runner, trials, feed = self._compiled(compiler, is_lazy and not self.dump_to)
+        if not runner.options.target.can_run:
             notice("note: compiled without autotuning, so a real card may pick other kernels.")
-        elif not program._runner.first.is_last:
-            program.run(feed)
-        return program
+        elif not runner.first.is_last:
+            runner.run(feed)
+        return jaxgraph.Program(runner, trials)
+
+    def _compiled(
+        self, compiler: Compiler, is_lazy: bool
+    ) -> tuple[Runner, tuple[Trial, ...], dict[str, Any]]:
+        from jaxgraph.program import compile_program
+
+        feed, options = self.feed(compiler), compiler.options(self.options)
+        return *compile_program(compiler, feed, self.dims, options, is_lazy), feed
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxgraph.compiler.open_stage import Place
 from jaxgraph.compiler.plan import Call, CallPlan, Key
+from jaxgraph.converters.importing.context import HOST_SEQUENCE, HostSequence
 from jaxgraph.converters.importing.frontier import Answers, DataType, Frontier
 from jaxgraph.converters.importing.shape_arithmetic import LARGEST
 from jaxgraph.ir.types import TensorType
@@ -30,6 +31,8 @@ def key_of(frontier: Frontier, values: Mapping[str, Any], answers: Answers) -> K
     """`values` are data, or their types."""
     site: list[Hashable] = [frontier.key]
     sizes: list[int] = []
+    if frontier.looped:
+        values = frontier.with_host_sequences(values)
     pending = [*map(values.__getitem__, reversed(frontier.inputs))]
     while pending:
         dtype = getattr(value := pending.pop(), "dtype", _OBJECT)
@@ -37,6 +40,8 @@ def key_of(frontier: Frontier, values: Mapping[str, Any], answers: Answers) -> K
             shape = value.shape
             site.append((dtype, len(shape)))
             sizes += shape
+        elif isinstance(value, HostSequence) or value is HOST_SEQUENCE:
+            site.append("a sequence on the host")
         elif isinstance(value, list | tuple):
             site.append(len(value))
             pending += reversed(value)
@@ -62,6 +67,7 @@ def places_of(
         if isinstance(type, TensorType):
             yield from (((name, path), axis) for axis in range(type.rank))
 
+    types = frontier.with_host_sequences(types)
     for name in frontier.inputs:
         yield from of_type(types[name], name, ())
     for question, answer in answers.items():
