@@ -41,6 +41,7 @@ class State(ProcessLocal):
         fed_back = {pair.output for pair in self._pairs}
         self.outputs = [name for name in graph.outputs if name not in fed_back]
         self._held: Held | None = None
+        self._step: Step | None = None  # the one under way
         self._has_failed = False
         self._lock = threading.Lock()
         if runner.expected:
@@ -66,11 +67,20 @@ class State(ProcessLocal):
     def step(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
         self._acquire()
         try:
-            with exhaustion_as_error:
-                _, outputs, after = self._advance(self.runner.accept(inputs), self._held)
-                self._held, self._has_failed = after, False
-                return self.returned(outputs)
+            values, before = self.runner.accept(inputs), self._held
+            self._require_whole(values)
+            try:
+                with exhaustion_as_error:
+                    _, outputs, self._held = self._advance(values, before)
+                    returned, self._has_failed = self.returned(outputs), False
+                    return returned
+            except BaseException:  # Ctrl-C too. If a buffer is lost even so, the next step says so.
+                self._held, self._has_failed = before, True
+                if before and self._step:
+                    self._held = self._step.undone(before)
+                raise
         finally:
+            self._step = None
             self._lock.release()
 
     def returned(self, outputs: dict[str, Data]) -> dict[str, Data]:
@@ -127,7 +137,6 @@ class State(ProcessLocal):
 
     def _advance(self, values: dict[str, Any], held: Held | None) -> _Outcome:
         """What is given of the state replaces what is held. What is neither begins as zeros."""
-        self._require_whole(values)
         if held and self._names.keys().isdisjoint(values):
             return self._run(values, held)
         slots = dict(zip(self._names, held.slots() if held else (), strict=False))
@@ -155,15 +164,10 @@ class State(ProcessLocal):
 
     def _run(self, values: dict[str, Any], held: Held, caller: Caller | None = None) -> _Outcome:
         values = values | dict(zip(self._names, held.types, strict=True))
-        step: Step = self.runner.start_run(Step, caller)
+        self._step = step = self.runner.start_run(Step, caller)
         step.take(held)
-        try:
-            outputs = self.runner.finish(step, *self.runner.begin(values), values)
-            return step, outputs, step.advanced(outputs)
-        except BaseException:  # Ctrl-C too. If a buffer is lost even so, the next step says so.
-            self._has_failed = True
-            self._held = self._held and step.undone(self._held)
-            raise
+        outputs = self.runner.finish(step, *self.runner.begin(values), values)
+        return step, outputs, step.advanced(outputs)
 
     def _guesses(
         self, missing: list[Pair], others: Mapping[str, Any]
@@ -178,13 +182,11 @@ class State(ProcessLocal):
         constants: Mapping[str, Any] = self._constants
 
         def guess(attempt: int) -> dict[str, TensorType]:
+            defaults = {x.input: constants[x.input].type for x in missing if x.input in constants}
+            zeros = (pair for pair in missing if pair.input not in constants)
             return {
-                name: constants[name].type
-                if name in constants
-                else pair.first_types(sizes, batch)[attempt]
-                for pair in missing
-                for name in [pair.input]
-            }
+                pair.input: pair.first_types(sizes, batch)[attempt] for pair in zeros
+            } | defaults
 
         yield (first := guess(0))
         if (second := guess(1)) != first:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxgraph
+from jaxgraph.runtime import host_arrays
 from jaxgraph.serving.held import Step
 from tests.buckets.support import poisoned
 from tests.graphs import compilations
@@ -169,3 +170,14 @@ def test_a_total_length_beyond_the_past_and_the_new_tokens():
         both.reference(both.inputs(1, 21) | both.cache)
     with pytest.raises(jaxgraph.Error, match="total length 21 is beyond 0 past and 1 new"):
         both.held.run(both.inputs(1, 21))
+
+
+@both_kinds
+def test_ctrl_c_while_the_results_are_read_undoes_the_step(kind):
+    proto, model, reference = loaded(kind)
+    decoder, expected = model.with_state(STATE), FeedingBack(reference, empty_cache(1))
+    for inputs in steps(proto, np.ones((1, 5)), [1, 1]):
+        interrupted = mock.patch.object(host_arrays, "to_numpy", side_effect=KeyboardInterrupt)
+        with interrupted, pytest.raises(KeyboardInterrupt):
+            decoder.run(inputs)
+        assert_same(decoder.run(inputs), expected(inputs))
