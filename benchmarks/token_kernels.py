@@ -1,4 +1,4 @@
-"""A token of SmolLM2 in the H100's HLO, which needs no GPU: `python -m benchmarks.token_kernels`."""
+"""A token of SmolLM2 in the H100 HLO, which needs no GPU: `python -m benchmarks.token_kernels`."""
 
 from __future__ import annotations
 
