@@ -80,6 +80,9 @@ class Model:
         self._programs = weakref.WeakValueDictionary[Hashable, Program]()
         self._runners: Cache[Runner] = Cache(_OPTION_SETS_KEPT)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        return Model(self._compiler)  # nothing in a model can be changed, so copies share it all
+
     @property
     def inputs(self) -> list[TensorInfo]:
         """The inputs that have no default, each with its `name`, `dtype` and `shape`."""
@@ -102,7 +105,7 @@ class Model:
             options = self._compiler.options(compile_options)
             return Runner(self._compiler, tuned(self._compiler, options, inputs).options)
 
-        if "dump_to" in compile_options:  # its path may mean another folder by now
+        if compile_options.get("dump_to") is not None:  # its path may mean another folder by now
             return make().run(inputs)
         try:  # plain options are known again by their bytes, without a second check
             key: Hashable = marshal.dumps(compile_options, 2), jax.config.jax_default_device  # type: ignore[attr-defined]

@@ -144,6 +144,7 @@ def test_pickling_says_what_to_do_and_copying_works():
     for item in model, program, model.to_jax()[0], jaxgraph.backend.prepare(network()):
         with pytest.raises(jaxgraph.Error, match=r"cannot be pickled.*jaxgraph\.load"):
             pickle.dumps(item)
+    model.run(FEED)
     for twin in copy.copy(model), copy.deepcopy(model), copy.deepcopy(program):
         assert_same(twin.run(FEED), oracle(network(), FEED))
 
