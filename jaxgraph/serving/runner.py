@@ -278,6 +278,6 @@ class Runner(ProcessLocal):
                 self.source_map(covered).save(path)
                 self._dumped[path] = modules
 
-        for stage in (stage for stage in (*others, *stages) if not stage.is_empty):
+        for stage in (*(x for x in others if not x.is_empty), *self.compiled_stages(stages)):
             save(map_beside(stage.executable.dump(dump)), (stage,))
         save(os.path.join(dump.folder, SOURCE_MAP_NAME), stages)

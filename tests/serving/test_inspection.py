@@ -10,7 +10,7 @@ from tests.buckets.test_serving import ENCODER, feed
 from tests.graphs import compilations
 from tests.state import decoders
 from tests.state.decoders import STATE, FeedingBack, empty_cache, steps
-from tests.support import assert_same, oracle, reference_session
+from tests.support import assert_same, floats, oracle, reference_session
 
 pytestmark = pytest.mark.filterwarnings("error")  # a map that does not fit its dump warns
 
@@ -122,3 +122,13 @@ def test_a_warm_up_needs_the_sizes():
         jaxgraph.InferenceSession(ENCODER, dims={"sequence": range(9)})
     with pytest.raises(jaxgraph.Error, match="a rising range"):
         jaxgraph.load(decoders.built()).with_state(STATE, dims=CHAT | {"new": range(0)})
+
+
+def test_a_model_that_begins_with_a_branch_has_a_map_for_each_module(tmp_path):
+    decoder = jaxgraph.load(decoders.merged()).with_state(STATE, dump_to=tmp_path)
+    for use_cache in np.array([[False], [True]]):
+        decoder.run({"x": floats(1, 1, 8), "heard": floats(1, 6, 8), "use_cache": use_cache})
+    annotated = "".join(jaxgraph.annotate(tmp_path).values())
+    assert "// onnx: " in annotated
+    modules = list(tmp_path.glob("module_*.before_optimizations.txt"))
+    assert len(modules) == len(list(tmp_path.glob("module_*.source_map.json")))
