@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -240,7 +241,8 @@ def _strings(name: str, array: np.ndarray) -> np.ndarray:
 def _with_exact_integers(name: str, data: Any, array: np.ndarray) -> np.ndarray:
     """Of a list with 2**63 + 1 and 1, or with an integer and a float, NumPy makes only floats."""
     items = np.array(data, object)
-    is_whole = np.vectorize(lambda item: isinstance(item, int | np.integer), [bool])(items)
+    wholes = map(isinstance, items.flat, itertools.repeat(int | np.integer))
+    is_whole = np.fromiter(wholes, bool, items.size).reshape(items.shape)
     integers = list(map(int, items[is_whole]))
     array[is_whole] = integers
     if array[is_whole].tolist() != integers:

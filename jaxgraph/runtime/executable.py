@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,11 @@ class _Named:
         return cls(names, arrays)
 
 
+def _named(names: Collection[str], arrays: Iterable[Array]) -> _Named | None:
+    """JAX flattens None without a call into Python."""
+    return _Named(tuple(names), arrays) if names else None
+
+
 class Executable:
     """The jitted function takes `(weights, inputs, keys, state)`, all but the keys by name.
 
@@ -145,10 +150,12 @@ class Executable:
         in_sections = platform == "cpu" and self._replicated.num_devices == 1 and not self._donated
 
         def function(
-            weights: _Named, inputs: dict[str, Array], keys: Array, state: _Named | None
+            weights: _Named | None, inputs: dict[str, Array], keys: Array, state: _Named | None
         ) -> Any:
             inputs = inputs | state.by_name() if state else inputs
-            arrays = dict(zip(self.weights.values(), weights.arrays, strict=True))
+            arrays = dict(
+                zip(self.weights.values(), weights.arrays if weights else (), strict=True)
+            )
             lowering = Lowering(arrays, self.scopes, platform, in_sections=in_sections)
             if keys is not None:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
@@ -165,8 +172,8 @@ class Executable:
             return jitted.lower(*self._abstract_arguments())
 
     def _abstract_arguments(self) -> tuple[Any, ...]:
-        weights = _Named(
-            tuple(self.weights),
+        weights = _named(
+            self.weights,
             [abstract(c.type, self.weight_sharding(c)) for c in self.weights.values()],
         )
         types = (value.type for value in self.inputs.values())
@@ -255,8 +262,8 @@ class Executable:
         return self.lower().as_text(dialect="hlo", debug_info=True)
 
     @functools.cached_property
-    def _device_weights(self) -> _Named:
-        return _Named(tuple(self.weights), map(self._device_weight, self.weights.values()))
+    def _device_weights(self) -> _Named | None:
+        return _named(self.weights, map(self._device_weight, self.weights.values()))
 
     def _device_weight(self, weight: Constant) -> jax.Array:
         return self._store.get(weight, self.target.device)

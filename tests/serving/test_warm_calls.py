@@ -32,7 +32,9 @@ def entered(function, *arguments, **options):
         sys.setprofile(None)
 
 
-@pytest.mark.parametrize("options", [{}, {"target": "cpu", "disable": ["merge_dots"]}])
+@pytest.mark.parametrize(
+    "options", [{}, {"target": "cpu", "disable": ["merge_dots"], "dump_to": None}]
+)
 @pytest.mark.parametrize("is_restored", [False, True])
 def test_a_warm_run(is_restored, options, tmp_path):
     for _ in range(1 + is_restored):
@@ -64,3 +66,27 @@ def test_a_step_of_30_layers(kind):
     for inputs in others:
         names = entered(decoder.run, inputs)[1]
         assert names.total() <= 150, names  # of 250, which leaves room for a call for each layer
+
+
+def test_a_step_of_30_layers_into_a_larger_capacity():
+    model = jaxgraph.load(proto := decoders.built(layers=30))
+    prompt, *steps = decoders.steps(proto, np.ones((1, 63)), [1] * 3)
+    first, second = model.with_state(decoders.STATE), model.with_state(decoders.STATE)
+    for inputs in (prompt, *steps):
+        first.run(inputs)
+    second.run(prompt)
+    tokens = [entered(second.run, inputs)[1] for inputs in steps]
+    assert any(names["mover"] for names in tokens)
+    assert max(names.total() for names in tokens) <= 250
+
+
+def test_a_list_costs_no_function_for_each_element():
+    model, counts = jaxgraph.load(MODEL), set()
+    model.run(feed(3)), model.run(feed(9))
+    for n in (10, 15):
+        lists = {name: x.tolist() for name, x in feed(n).items()}
+        model.run(lists)
+        outputs, names = entered(model.run, lists)
+        assert_same(outputs, oracle(MODEL, feed(n)))
+        counts.add(names.total())
+    assert len(counts) == 1
