@@ -130,9 +130,11 @@ class Runner(ProcessLocal):
     ) -> dict[str, Data]:
         if self.options.partitioning and not call.plan.stage.is_last:  # the host may read any
             values = {name: host_arrays.map_tensors(readable, x) for name, x in values.items()}
-        results = run.through(start, values, call)
-        if self.options.dump:
-            self._dump()
+        try:
+            results = run.through(start, values, call)
+        finally:  # a run that is refused has dumped its stages too
+            if self.options.dump:
+                self._dump()
         return dict(zip(start.outputs, results, strict=True))
 
     def _first(self, values: Mapping[str, Any]) -> tuple[Frontier, Call]:

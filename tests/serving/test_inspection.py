@@ -10,7 +10,7 @@ from tests.buckets.test_serving import ENCODER, feed
 from tests.graphs import compilations
 from tests.state import decoders
 from tests.state.decoders import STATE, FeedingBack, empty_cache, steps
-from tests.support import assert_same, floats, oracle, reference_session
+from tests.support import assert_same, floats, oracle, parse, reference_session
 
 pytestmark = pytest.mark.filterwarnings("error")  # a map that does not fit its dump warns
 
@@ -132,3 +132,10 @@ def test_a_model_that_begins_with_a_branch_has_a_map_for_each_module(tmp_path):
     assert "// onnx: " in annotated
     modules = list(tmp_path.glob("module_*.before_optimizations.txt"))
     assert len(modules) == len(list(tmp_path.glob("module_*.source_map.json")))
+
+
+def test_a_run_that_a_later_stage_refuses_leaves_that_stage_its_map(tmp_path):
+    proto = parse("g (float[n] x, int64[1] i) => (y) { z = NonZero(x)  y = Gather<axis=1>(z, i) }")
+    with pytest.raises(jaxgraph.Error, match="out of range"):
+        jaxgraph.load(proto).run({"x": floats(4), "i": np.array([9])}, dump_to=tmp_path)
+    assert len(signatures(tmp_path)) == 2
