@@ -262,7 +262,11 @@ PASSES = (
     # Last, so that no other rule meets these forms.
     Pass(
         "range and digits",
-        (Only([_GPU], precision.angles_without_tf32), subnormals.lift_subnormals),
+        (
+            Only([_GPU], precision.angles_without_tf32),
+            subnormals.lift_subnormals,
+            subnormals.compare_with_subnormal,
+        ),
         is_optional=False,
     ),
     # Integers have no NaN for a bad index to read, and only `run` raises.

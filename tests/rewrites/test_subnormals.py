@@ -18,6 +18,7 @@ def run(nodes, tiny=1e-40, dtype=np.float32):
     inputs = {"x": X.astype(dtype), "logits": LOGITS}
     constants = {"tiny": dtype(tiny), "floors": np.full(4, tiny, dtype), "small": dtype(1e-9)}
     constants |= {"zero": dtype(0), "power": dtype(-0.5), "last": ints(1), "all": ints(3, 4)}
+    constants |= {"pads": ints(0, 1, 0, 1), "three": ints(3)}
     return cases.run(nodes, inputs, constants)
 
 
@@ -37,10 +38,40 @@ def run(nodes, tiny=1e-40, dtype=np.float32):
         "p = Add(x, tiny) r = Sqrt(p) y = Reciprocal(r)",
         "p = Add(x, tiny) y = Pow(p, power)",
         "p = Add(x, tiny) y = Reciprocal(p)",
+        "p = Add(x, tiny) y = ReduceLogSum<axes = [1]>(p)",
+        "p = Add(x, tiny) q = Cast<to = 11>(p) r = Log(q) y = Cast<to = 1>(r)",
+        "p = Add(x, tiny) a, b = Split<axis = 1>(p) y = Log(b)",
+        "p = Add(x, tiny) q = CumSum(p, last) y = Log(q)",
+        "p = Add(x, tiny) q = Tile(p, all) y = Log(q)",
+        "p = Pad(x, pads, tiny) y = Log(p)",
     ],
 )
 def test_a_subnormal_floor_holds(nodes, tiny):
     assert "lift_subnormals" in fired(run(nodes, tiny).graph)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = Less(x, tiny) p = Where(c, small, x) y = Log(p)",
+        "c = GreaterOrEqual(x, tiny) p = Log(x) y = Where(c, p, zero)",
+        "y = Greater(tiny, x)",
+        "y = Equal(x, tiny)",
+    ],
+)
+def test_zero_is_below_a_subnormal_threshold(nodes):
+    run(nodes)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "e = Exp(logits) s = ReduceSum(e, last) p = Div(e, s) y = Log(p)",
+        "s = Softmax(logits) p, i = TopK(s, three) y = Log(p)",
+    ],
+)
+def test_other_ways_to_a_subnormal_probability(nodes):
+    run(nodes)
 
 
 @pytest.mark.parametrize("optimize", [True, False])
