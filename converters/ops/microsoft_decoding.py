@@ -93,6 +93,10 @@ def group_query_attention(
         cos, sin = (c.gather(table, positions, axis=0) for table in (cos, sin))
         q = parts.rotate(c, q, cos, sin, rotary_interleaved)
         k = k if is_shared else parts.rotate(c, k, cos, sin, rotary_interleaved)
+    is_last = same(count, 1) and query_seqlens is None  # then the length hides the later keys
+    if not (is_last or is_shared):
+        is_padding = c.greater_equal(queries, lengths)
+        k, v = (_finite_where(c, is_padding, x) for x in (k, v))
 
     if past_key is not None and past_value is not None:
         # The model builder names the size of a head, so an empty cache may not know it.
@@ -114,7 +118,6 @@ def group_query_attention(
     require_in_range(c, seqlens_k, k.shape[2], "position")
     keys = parts.key_positions(c, k.shape[2])
     before = local_window_size - 1 if local_window_size > 0 else -1  # the query is in the window
-    is_last = same(count, 1) and query_seqlens is None  # then the length hides the later keys
     after = 0 if causal and not is_last else -1
     allowed = [c.less(keys, lengths), *parts.window(c, queries, keys, before, after)]
     bias = parts.masked(c, bias and parts.for_all_keys(c, bias, k.shape[2]), allowed, q.dtype)
@@ -142,6 +145,12 @@ def _heads(
         k, v = (parts.split_heads(c, each, groups) for each in (key, value))
     parts.require_heads_fit(c, q, k, v)
     return q, k, v
+
+
+def _finite_where(c: Context, is_padding: Value, x: Value) -> Value:
+    """ONNX Runtime never reads the padding, and a mask would not hide a NaN or an Inf in it."""
+    is_finite = c.less(c.abs(x), np.inf)
+    return c.where(c.and_(is_padding, c.not_(is_finite)), 0, x)
 
 
 def _given_positions(c: Context, ids: Value, total_length: Value, batch: int, count: int) -> Value:

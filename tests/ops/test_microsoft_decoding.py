@@ -154,3 +154,16 @@ def test_rotary_embedding(shape, positions, attributes, dtype, tolerance):
     tables = [table.astype(dtype) for table in TABLES.values()]
     node = {"domain": "com.microsoft", "tolerance": tolerance, **attributes}
     check_op("RotaryEmbedding", floats(*shape, dtype=dtype), positions, *tables, **node)
+
+
+@pytest.mark.parametrize("marker", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("past", [None, np.zeros((2, 2, 0, 16), np.float32)])
+def test_the_padding_of_a_prompt_is_not_read(marker, past):
+    q, k, v = floats(2, 4, 64), floats(2, 4, 32, seed=1), floats(2, 4, 32, seed=2)
+    k[0, 2:] = v[0, 2:] = marker
+    inputs = q, k, v, past, past, np.int32([1, 3]), Fixed(np.int32(4))
+    node = {"domain": "com.microsoft", "outputs": 3, "num_heads": 4, "kv_num_heads": 2}
+    model, feed = one_node("GroupQueryAttention", *inputs, **node)
+    expected = oracle(model, feed)["out0"]
+    assert np.isfinite(expected).all()
+    assert_same(jaxgraph.load(model).run(feed)["out0"], expected)
