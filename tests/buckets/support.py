@@ -58,7 +58,7 @@ def agree_in_buckets(model, feeds, buckets, programs=1, tolerance=1e-5, terms=No
 
 
 def runner_of(model):
-    (runner,) = model._runners.values()
+    (runner,) = (x for x in model._runners.values() if x.options.buckets is not None)
     return runner
 
 

@@ -150,7 +150,7 @@ def test_bfloat16_with_a_tied_head():
 def test_a_gpus_form_computes_the_same():
     model, feed = n_bits(2, has_zeros=True)
     pipeline.optimize(graph := imported(model, feed), RuleContext("gpu"))
-    assert "packed_reduce_matmul" in [node.op for node in graph]
+    assert "packed_row_matmul" in [node.op for node in graph]
     assert_same(execute(graph, feed), list(oracle(model, feed).values()))
 
 
