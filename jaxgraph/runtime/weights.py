@@ -87,8 +87,14 @@ def put(content: np.ndarray, place: Any) -> jax.Array:
     if isinstance(place, jax.sharding.Sharding):
         # Each process takes its own parts. `device_put` would first compare the processes' copies.
         return jax.make_array_from_callback(content.shape, place, content.__getitem__)
-    with jax.default_device(place):
-        return jax.device_put(content, None if is_never_committed(content.dtype) else place)
+    return put_together([content], place)[0]
+
+
+def put_together(contents: list[np.ndarray], device: Any) -> list[jax.Array]:
+    """One call for many arrays takes half the time of one for each."""
+    devices = [None if is_never_committed(each.dtype) else device for each in contents]
+    with jax.default_device(device):
+        return jax.device_put(contents, devices)
 
 
 def is_never_committed(dtype: np.dtype) -> bool:

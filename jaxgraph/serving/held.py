@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from jaxgraph.compiler.forms import CACHE_AXIS, Form
-from jaxgraph.compiler.holding import Offsets
+from jaxgraph.compiler.holding import Offsets, Read
 from jaxgraph.compiler.plan import Call
 from jaxgraph.converters.importing.frontier import Data, Frontier, HostNode, type_of
 from jaxgraph.ir.types import TensorType, invert
 from jaxgraph.ops.registry import Array
-from jaxgraph.runtime.weights import put
+from jaxgraph.runtime.weights import put_together
 from jaxgraph.serving.run import Run
 from jaxgraph.util.memory import aligned_empty
 
@@ -54,6 +54,15 @@ def slot_of(content: Any) -> tuple[TensorType, np.ndarray, Form]:
 def is_lost(buffer: Array) -> bool:
     """Whether a step has taken its memory."""
     return isinstance(buffer, jax.Array) and buffer.is_deleted()
+
+
+def _laid_out(content: np.ndarray, form: Form) -> np.ndarray:
+    content = content.transpose(form.perm)
+    whole = aligned_empty([form.shape[axis] for axis in form.perm], form.dtype)
+    whole[...] = 0
+    with np.errstate(over="ignore"):
+        whole[tuple(map(slice, content.shape))] = content
+    return whole
 
 
 class Step(Run):
@@ -121,10 +130,10 @@ class Step(Run):
             self._written = offsets + at.rows
         elif stage.holding.writes:
             self._written = None
+        if unread := [x for x in stage.holding.reads if type(buffers[x.slot]) is np.ndarray]:
+            self._upload(unread)
         moves = collections.defaultdict(list)
         for slot, _, wanted in stage.holding.reads:
-            if type(buffers[slot]) is np.ndarray:
-                self._upload(slot, wanted)
             form = forms[slot]
             if form[:3] != wanted[:3] or wanted.is_zeroed > form.is_zeroed or slot in stale:
                 has_offsets = at is not None and slot in at.slots
@@ -159,15 +168,12 @@ class Step(Run):
         self._fetch(node.source.reads, values)
         super()._run_on_host(node, values)
 
-    def _upload(self, slot: int, form: Form) -> None:
-        content = self._buffers[slot].transpose(form.perm)
-        whole = aligned_empty([form.shape[axis] for axis in form.perm], form.dtype)
-        whole[...] = 0
-        with np.errstate(over="ignore"):
-            whole[tuple(map(slice, content.shape))] = content
+    def _upload(self, reads: list[Read]) -> None:
+        wholes = [_laid_out(self._buffers[slot], form) for slot, _, form in reads]
         with jax.enable_x64(True):
-            self._buffers[slot] = put(whole, self.compilation.stages.options.target.device)
-        self._forms[slot] = form._replace(is_zeroed=True)
+            uploaded = put_together(wholes, self.compilation.stages.options.target.device)
+        for (slot, _, form), buffer in zip(reads, uploaded, strict=True):
+            self._buffers[slot], self._forms[slot] = buffer, form._replace(is_zeroed=True)
 
     def _fetch(self, names: Iterable[str], values: dict[str, Any]) -> None:
         """Puts the tensors of the state among these in the place of their types."""
