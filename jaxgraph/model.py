@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import onnx
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxgraph.compiler.driver import OPTION_NAMES, Compiler
 from jaxgraph.compiler.state_pairs import pairs_of
+from jaxgraph.converters.export.saving import checked_path
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error
 from jaxgraph.interop.jax_function import PureFunction
+from jaxgraph.interop.open_export import OpenExport
 from jaxgraph.ir.printer import printable
 from jaxgraph.limits import Limits, exhaustion_as_error
 from jaxgraph.program import Program, compile_program
@@ -258,6 +261,30 @@ class Model:
         self._compiler.require_support(options)
         function = PureFunction(self._compiler.source.graph, self._compiler.dialect, options)
         return function, function.params()
+
+    @exhaustion_as_error
+    def to_onnx(
+        self,
+        path: PathLike | None = None,
+        *,
+        dims: Mapping[str, int] | None = None,
+        runtime: str | None = None,
+        opset: int | None = None,
+        **rule_and_precision_options: Any,
+    ) -> onnx.ModelProto:
+        """The optimized model, with its dynamic shapes. Given a `path`, it is also written there.
+
+        It takes `optimize`, `disable`, `rules`, `precision` and `keep_float32` as `compile` does.
+
+        Args:
+            dims: a size for each of the named dimensions that are to be fixed.
+            runtime: "onnxruntime" lets the file use that runtime's own fused ops.
+            opset: the opset to write, by default the model's. From 23 on it has most fused ops.
+        """
+        files = self._compiler.source.files
+        target = None if path is None else checked_path(path, files)
+        export = OpenExport(self._compiler, dims or {}, runtime, opset, rule_and_precision_options)
+        return export.write().finish(target, files)
 
     def to_flax(self, **compile_options: Any) -> OnnxModule:
         """A `flax.nnx.Module` that is called with the inputs mapping, and has `to_jax`'s params."""

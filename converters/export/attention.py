@@ -5,13 +5,56 @@ from __future__ import annotations
 import numpy as np
 
 from jaxgraph.converters.export.layers import swapped
+from jaxgraph.converters.export.masks import hides_with_infinity
 from jaxgraph.converters.export.registry import FUSED_OPSET, Emitter, exports
 from jaxgraph.ir.graph import Value
+from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.attention import factor_for_queries
+
+_HEADS_SWAP = (0, 2, 1, 3)
 
 
 def _has_fused_op(e: Emitter, x: Value) -> bool:
-    return e.opset >= FUSED_OPSET and x.dtype in (np.float32, np.float16) and x.type.size > 0
+    return e.opset >= FUSED_OPSET and x.dtype in (np.float32, np.float16) and bool(x.type.size)
+
+
+def heads_merged(e: Emitter, x: Value) -> Value:
+    """[batch, heads, length, size] -> [batch, length, heads * size]."""
+    batch, heads, length, size = x.shape
+    return e.reshape(e.transpose(x, perm=_HEADS_SWAP), shape=(batch, length, heads * size))
+
+
+def heads_split(e: Emitter, x: Value, heads: int) -> Value:
+    batch, length, width = x.shape
+    split = e.reshape(x, shape=(batch, length, heads, width // heads))
+    return e.transpose(split, perm=_HEADS_SWAP)
+
+
+def merged_type(x: Value) -> TensorType:
+    batch, heads, length, size = x.shape
+    return TensorType(x.dtype, (batch, length, heads * size))
+
+
+def before_split(x: Value) -> Value | None:
+    """The [batch, length, heads * size] that these heads were cut from."""
+    if (swap := x.producer) is None or swap.op != "transpose" or swap.attrs["perm"] != _HEADS_SWAP:
+        return None
+    split = swap.inputs[0].producer
+    is_split = (
+        split is not None and split.op == "reshape" and split.inputs[0].type == merged_type(x)
+    )
+    return split.inputs[0] if split and is_split else None
+
+
+def full_mask(e: Emitter, bias: Value, queries: int, keys: int) -> Value:
+    """With four axes. A fused op broadcasts only the batch and the heads."""
+    bias = e.reshaped(bias, (1,) * (4 - bias.rank) + bias.shape)
+    return e.expanded(bias, (*bias.shape[:2], queries, keys))
+
+
+def without_nans(e: Emitter, y: Value) -> Value:
+    """The guard of a softmax, moved to the result, in which a row of NaNs is a row of NaNs."""
+    return e.where(e.is_nan(y), 0, y)
 
 
 @exports("attention")
@@ -32,12 +75,19 @@ def attention(
     if (early := factor_for_queries(query_scale, q.dtype)) != 1:
         q, scale = e.mul(q, early), scale / early
     # ONNX's op turns a row that is all masked into zeros, which a plain softmax does not.
-    masks_alike = bias is None or (zero_masked_rows and bias.dtype == q.dtype)
-    masks_alike &= visible is None and not zero_nan_rows
-    if _has_fused_op(e, q) and masks_alike and scale > 0 and softcap >= 0 and k.type.size:
-        mask = bias and e.expanded(bias, (*bias.shape[:-2], q.shape[2], k.shape[2]))
-        cap = float(softcap) or None
-        return e.onnx("Attention", q, k, v, mask, scale=float(scale), softcap=cap)
+    masks_alike = bias is None or zero_masked_rows
+    if e.graph._dimensions is None:  # a compiled program's export keeps every NaN too
+        masks_alike &= not zero_nan_rows
+    else:
+        masks_alike |= bias is not None and hides_with_infinity(bias)
+    masks_alike &= visible is None and (bias is None or bias.dtype == q.dtype)
+    # ONNX Runtime refuses an empty operand.
+    is_filled = all(map(e.is_positive, (*q.shape, *k.shape)))
+    if _has_fused_op(e, q) and masks_alike and is_filled and scale > 0 and softcap >= 0:
+        mask = bias and full_mask(e, bias, q.shape[2], k.shape[2])
+        attrs = {"scale": float(scale), "softcap": float(softcap) or None}
+        y = e.onnx("Attention", q, k, v, mask, **attrs)
+        return without_nans(e, y) if zero_nan_rows else y
 
     scores = _grouped_matmul(e, e.widened(q), e.widened(swapped(e, k)))
     scores = scores if scale == 1 else e.mul(scores, scale)
@@ -63,22 +113,23 @@ def _grouped_matmul(e: Emitter, a: Value, b: Value) -> Value:
     return e.reshaped(e.matmul(stacked, b), (batch, heads, rows, b.shape[3]))
 
 
+def rotary_tables(e: Emitter, x: Value, cos: Value, sin: Value) -> list[Value] | None:
+    """Both as [batch, length, pairs], if all heads share them."""
+    is_same_for_heads = cos.shape == sin.shape and cos.shape[-3:-2] in ((), (1,))
+    if not (x.rank == 4 and is_same_for_heads and cos.shape[-1] and x.shape[-1] % 2 == 0):
+        return None
+    batch, _, length, _ = x.shape
+    shape = (*(cos.shape[:-3] or (1,)), *(cos.shape[-2:-1] or (1,)), cos.shape[-1])
+    return [e.expanded(e.reshaped(v, shape), (batch, length, shape[-1])) for v in (cos, sin)]
+
+
 @exports("rotary")
 def rotary(e: Emitter, x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
     *leading, size = x.shape
     pairs, last = cos.shape[-1], x.rank - 1
-    is_same_for_heads = cos.shape == sin.shape and cos.shape[-3:-2] in ((), (1,))
-    if _has_fused_op(e, x) and x.rank == 4 and is_same_for_heads and pairs and size % 2 == 0:
-        batch, _, length = leading
-        shape = (*(cos.shape[:-3] or (1,)), *(cos.shape[-2:-1] or (1,)), pairs)
-        tables = (e.expanded(e.reshaped(v, shape), (batch, length, pairs)) for v in (cos, sin))
-        return e.onnx(
-            "RotaryEmbedding",
-            x,
-            *tables,
-            interleaved=int(interleaved),
-            rotary_embedding_dim=2 * pairs,
-        )
+    if _has_fused_op(e, x) and (tables := rotary_tables(e, x, cos, sin)):
+        attrs = {"interleaved": int(interleaved), "rotary_embedding_dim": 2 * pairs}
+        return e.onnx("RotaryEmbedding", x, *tables, result=x.type, **attrs)
 
     def part(start: int, stop: int, step: int = 1) -> Value:
         return e.slice(x, ranges=[*((0, dim, 1) for dim in leading), (start, stop, step)])

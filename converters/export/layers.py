@@ -101,7 +101,8 @@ def _geometry(
     e.require(bool(window), "without a spatial axis")
     flat = begins_then_ends(pads)
     e.require(min(flat) >= 0, "with negative pads")
-    return {"kernel_shape": window, "strides": strides, "pads": flat, "dilations": dilations}
+    gaps = None if set(dilations) == {1} else dilations
+    return {"kernel_shape": window, "strides": strides, "pads": flat, "dilations": gaps}
 
 
 @exports("batch_norm")
@@ -124,9 +125,9 @@ def norm(
     is_centred, first = e.root.op == "layer_norm", x.rank - len(axes)
     is_trailing = bool(axes) and sorted(axes) == list(range(first, x.rank))
     # ONNX's ops take their statistics in float32, even of float64.
-    if is_trailing and x.dtype != np.float64 and (is_centred or e.opset >= FUSED_OPSET):
+    if is_trailing and x.dtype != np.float64 and e.opset >= (17 if is_centred else FUSED_OPSET):
         op_type, shape = "LayerNormalization" if is_centred else "RMSNormalization", x.shape[first:]
-        attrs: dict[str, Any] = {"axis": first, "epsilon": float(epsilon)}
+        attrs: dict[str, Any] = {"axis": -len(axes), "epsilon": float(epsilon)}
         if scale and all(v.shape == shape and v.dtype == x.dtype for v in e.root.inputs[1:]):
             return e.onnx(op_type, x, scale, bias, **attrs)
         wide = e.widened(x) if scale else x
@@ -170,6 +171,7 @@ def group_norm(
     if bias and spatial and x.dtype != np.float64 and len({v.dtype for v in e.root.inputs}) == 1:
         if groups == channels:
             return e.onnx("InstanceNormalization", x, scale, bias, epsilon=float(epsilon))
+        e.require(e.opset >= 21, "with a scale for each channel before opset 21")
         attrs: dict[str, Any] = {"num_groups": groups, "epsilon": float(epsilon)}
         return e.onnx("GroupNormalization", x, scale, bias, **attrs)
     rows = e.reshaped(e.widened(x), (batch, groups, channels // groups * math.prod(spatial)))
@@ -181,7 +183,7 @@ def group_norm(
 def _standardized(e: Emitter, x: Value, axes: Ints, epsilon: float, is_centred: bool) -> Value:
     if is_centred:
         x = e.sub(x, e.reduce_mean(x, axes=axes, keepdims=True))
-    return e.div(x, e.sqrt(e.add(e.reduce_mean(e.mul(x, x), axes=axes, keepdims=True), epsilon)))
+    return e.div(x, e.sqrt(e.add(e.reduce_mean(e.pow(x, 2), axes=axes, keepdims=True), epsilon)))
 
 
 def _affine(e: Emitter, x: Value, scale: Value | None, bias: Value | None) -> Value:
@@ -191,7 +193,14 @@ def _affine(e: Emitter, x: Value, scale: Value | None, bias: Value | None) -> Va
 
 @exports("gelu")
 def gelu(e: Emitter, x: Value, *, approximate: bool) -> Value:
-    return e.onnx("Gelu", x, approximate="tanh" if approximate else "none")
+    if e.opset >= 20:
+        return e.onnx("Gelu", x, approximate="tanh" if approximate else None)
+    if approximate:
+        cubic = e.add(x, e.mul(e.pow(x, 3), 0.044715))
+        curve = e.tanh(e.mul(cubic, math.sqrt(2 / math.pi)))
+    else:
+        curve = e.erf(e.div(x, math.sqrt(2)))
+    return e.mul(e.mul(x, e.add(curve, 1)), 0.5)
 
 
 @exports("silu")

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgraph.converters.dialect import Dialect
 from jaxgraph.converters.export.opsets import NEWEST_RUNNABLE_OPSET
-from jaxgraph.converters.export.registry import ONNX, RANDOM_ONNX, Call, can_export
+from jaxgraph.converters.export.registry import ONNX, RANDOM_ONNX, Call, Target, spelling
 from jaxgraph.converters.importing.context import Context, Inline
 from jaxgraph.converters.importing.registry import Converter, find_schema, present
 from jaxgraph.converters.reading.source import SourceNode
@@ -17,7 +17,7 @@ from jaxgraph.ops.registry import is_random
 
 _LONGEST_SPELLING = 4  # ops
 # Runtimes have kernels for few ops on any other type.
-_COMMON_TYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
+COMMON_TYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
 
 
 class OpaqueDialect:
@@ -42,7 +42,7 @@ def _with_opaque_nodes(converter: Converter) -> Converter:
         nodes = [node for node in c.fresh if not node.is_constant]
         if not nodes or not all(isinstance(item, Value) for item in (*given, *made)):
             return results
-        if not _is_better_whole(c, nodes) and all(map(can_export, nodes)):
+        if not _is_better_whole(c, nodes) and all(spelling(x, Target()) is not None for x in nodes):
             return results
         kept = iter(_keep(c, nodes, given, made))
         return tuple(next(kept) if name else None for name in present(c.source.outputs))
@@ -62,7 +62,7 @@ def _is_better_whole(c: Context, nodes: list[Node]) -> bool:
     if schema is None or c.source.domain or schema.since_version > NEWEST_RUNNABLE_OPSET:
         return False
     values = [value for node in nodes for value in (*node.inputs, *node.outputs)]
-    if any(value.dtype.name not in _COMMON_TYPES for value in values):
+    if any(value.dtype.name not in COMMON_TYPES for value in values):
         return True
     return sum(node.outputs[0] not in c.importer.known for node in nodes) > _LONGEST_SPELLING
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import onnx
 import onnx.version_converter
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from jaxgraph.converters.export.registry import FUSED_OPSET, OLDEST_OPSET, Call
+from jaxgraph.converters.export.value_types import type_proto
 from jaxgraph.converters.importing.registry import find_schema
 from jaxgraph.errors import Error
 from jaxgraph.ir.graph import Graph, Node
@@ -50,8 +51,11 @@ def _version(op_type: str, opset: int) -> int:
 
 
 def value_info(name: str, type: TensorType) -> onnx.ValueInfoProto:
-    element_type = helper.np_dtype_to_tensor_dtype(type.dtype)
-    return helper.make_tensor_value_info(name, element_type, type.shape)
+    return helper.make_value_info(name, type_proto(type))
+
+
+def is_unchanged(op_type: str, old: int, new: int) -> bool:
+    return _version(op_type, old) == _version(op_type, new)
 
 
 def in_opset(node: Node, opset: int) -> Sequence[onnx.NodeProto]:
@@ -62,7 +66,10 @@ def in_opset(node: Node, opset: int) -> Sequence[onnx.NodeProto]:
     for prefix, names in (("in", proto.input), ("out", proto.output)):
         for number, position in enumerate([i for i, name in enumerate(names) if name]):
             names[position] = f"{prefix}{number}"
-    if proto.domain or _version(proto.op_type, call.opset) == _version(proto.op_type, opset):
+    # An op without a schema is a runtime's own. Control flow has only gained types since opset 9.
+    is_own = proto.domain or not _version(proto.op_type, call.opset)
+    is_control = node.bodies and _version(proto.op_type, opset) and min(call.opset, opset) >= 9
+    if is_own or is_control or is_unchanged(proto.op_type, call.opset, opset):
         return [proto]
     try:
         return _converted(node, proto, call.opset, opset)
@@ -76,13 +83,21 @@ def in_opset(node: Node, opset: int) -> Sequence[onnx.NodeProto]:
 def _converted(node: Node, proto: onnx.NodeProto, old: int, new: int) -> list[onnx.NodeProto]:
     inputs = [value_info(f"in{i}", value.type) for i, value in enumerate(node.inputs)]
     outputs = [value_info(f"out{i}", value.type) for i, value in enumerate(node.outputs)]
-    graph = helper.make_graph([proto], "kept", inputs, outputs)
+    # An older opset may want as an attribute what is an input here.
+    literals = {
+        f"in{i}": x.literal
+        for i, x in enumerate(node.inputs)
+        if new < old and x.literal is not None
+    }
+    tensors = [numpy_helper.from_array(array, name) for name, array in literals.items()]
+    graph = helper.make_graph([proto], "kept", inputs, outputs, tensors)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", old)])
     graph = onnx.version_converter.convert_version(model, new).graph
-    nodes = [
-        helper.make_node("Constant", [], [each.name], value=each) for each in graph.initializer
-    ]
+    made = [each for each in graph.initializer if each.name not in literals]
+    nodes = [helper.make_node("Constant", [], [each.name], value=each) for each in made]
     nodes += graph.node
+    if missing := [each.op_type for each in nodes if not _version(each.op_type, new)]:
+        raise Error(f"it has no {missing[0]}")
     if proto.op_type in ("Resize", "Upsample") and old < 11:
         _keep_old_sampling(node, next(each for each in nodes if each.op_type == "Resize"))
     return nodes

@@ -11,7 +11,7 @@ import hashlib
 import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from onnx import helper, numpy_helper
 
 from jaxgraph.converters.export.writer import utf8
 from jaxgraph.converters.reading.formats import form_named_by
+from jaxgraph.converters.reading.wire import with_weights
 from jaxgraph.errors import Error
 from jaxgraph.ops.cast import bit_width
 from jaxgraph.util import atomic
@@ -29,26 +30,51 @@ _ALIGNMENT = 4096  # lets a runtime map each tensor
 _FRAMING = 16  # bytes that protobuf may add around one tensor and its data
 
 
-def finish(
-    model: onnx.ModelProto,
-    weights: Mapping[str, np.ndarray],
-    path: Path | None,
-    source: atomic.ModelFiles,
-) -> None:
-    contents = []
-    for name, array in weights.items():
-        element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-        tensor = model.graph.initializer.add(name=name, data_type=element_type, dims=array.shape)
-        contents.append((tensor, raw_bytes(array)))
-    if path is None or model.ByteSize() + stored_size(contents) <= LARGEST_FILE:
-        while contents:
-            tensor, raw = contents.pop()
-            tensor.raw_data = raw.tobytes()
-    if path is not None:
-        save(model, contents, path, source)
+Contents = list[tuple[onnx.TensorProto, np.ndarray]]  # tensors without data, and their bytes
 
 
-def stored_size(contents: list[tuple[onnx.TensorProto, np.ndarray]]) -> int:
+class WrittenModel:
+    """A model whose large initializers are still arrays, which protobuf would copy twice."""
+
+    def __init__(self, model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
+        self.model, self._weights = model, weights
+
+    def finish(self, path: Path | None, source: atomic.ModelFiles) -> onnx.ModelProto:
+        """The whole message, which is also saved if there is a path."""
+        if path is not None and (split := self.save(path, source)) is not None:
+            return split
+        for tensor, raw in self._contents():
+            self.model.graph.initializer.append(tensor)
+            self.model.graph.initializer[-1].raw_data = raw.tobytes()
+        return self.model
+
+    def save(self, path: Path, source: atomic.ModelFiles) -> onnx.ModelProto | None:
+        """Returns the message if its weights went into a second file."""
+        model, contents = onnx.ModelProto(), self._contents()
+        model.CopyFrom(self.model)
+        headings = sum(tensor.ByteSize() for tensor, _ in contents)
+        if model.ByteSize() + headings + stored_size(contents) <= LARGEST_FILE:
+            save(model, [], path, source, inside=contents)
+            return None
+        tensors = model.graph.initializer
+        tensors.extend(tensor for tensor, _ in contents)
+        own = tensors[len(tensors) - len(contents) :]
+        save(model, [(x, raw) for x, (_, raw) in zip(own, contents, strict=True)], path, source)
+        return model
+
+    def _contents(self) -> Contents:
+        return [
+            (
+                onnx.TensorProto(
+                    name=name, data_type=helper.np_dtype_to_tensor_dtype(x.dtype), dims=x.shape
+                ),
+                raw_bytes(x),
+            )
+            for name, x in self._weights.items()
+        ]
+
+
+def stored_size(contents: Contents) -> int:
     return sum(raw.size + _FRAMING for _, raw in contents)
 
 
@@ -76,17 +102,20 @@ def checked_path(path: atomic.PathLike, source: atomic.ModelFiles) -> Path:
 
 def save(
     model: onnx.ModelProto,
-    external: list[tuple[onnx.TensorProto, np.ndarray]],
+    external: Contents,
     path: Path,
     source: atomic.ModelFiles,
+    inside: Iterable[tuple[onnx.TensorProto, np.ndarray]] = (),
 ) -> None:
+    """`inside` are further initializers, for the model's own file."""
     earlier = _data_files_of(path)
     if not source.is_model(path):  # it may be a copy of the model there, and share its data
         earlier = [each for each in earlier if not source.holds_data(each)]
     data = _lay_out(external, path) if external else None
     with contextlib.ExitStack() as undo:
         with atomic.replacing(path) as file:
-            file.write(model.SerializeToString())
+            for piece in with_weights(model, inside):
+                file.write(piece)
             if data is not None:
                 if not data.exists():
                     undo.callback(_remove, data)
@@ -100,7 +129,7 @@ def save(
             _remove(stale)
 
 
-def _lay_out(external: list[tuple[onnx.TensorProto, np.ndarray]], path: Path) -> Path:
+def _lay_out(external: Contents, path: Path) -> Path:
     """Points each tensor at its place in the data file, and returns that file's path."""
     digest = hashlib.sha256()
     for _, raw in external:

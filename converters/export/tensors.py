@@ -8,6 +8,7 @@ import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from jaxgraph.converters.export.registry import Emitter, Ints, Pads, exports
+from jaxgraph.ir.dims import is_open
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType
 
@@ -21,6 +22,7 @@ _ONE_TO_ONE = (
 )
 _RENAMED = {"greater_equal": "GreaterOrEqual", "less_equal": "LessOrEqual", "is_nan": "IsNaN"}
 _PLAIN_REDUCTIONS = ("reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum")
+_NO_END = 2**63 - 1
 
 
 def op_type(e: Emitter) -> str:
@@ -35,7 +37,16 @@ def begins_then_ends(pads: Pads) -> list[int]:
 def one_to_one(e: Emitter, *operands: Value) -> Value:
     e.require(operands[0].dtype != np.bool_ or e.root.op == "equal", "of booleans")
     e.require(operands[0].type.is_float or e.root.op != "erf", "of integers")
-    return e.onnx(op_type(e), *operands)
+    return _as_gemm(e, *operands) if e.root.op == "add" else e.onnx(op_type(e), *operands)
+
+
+def _as_gemm(e: Emitter, a: Value, b: Value) -> Value:
+    for product, bias in (a, b), (b, a):
+        if (node := e.absorbed(product, "matmul")) and not node.attrs and product.type.is_float:
+            is_bias = bias.constant and bias.shape == product.shape[1:]
+            if is_bias and all(each.rank == 2 for each in node.inputs):
+                return e.onnx("Gemm", *node.inputs, bias)
+    return e.onnx("Add", a, b)
 
 
 @exports("and", "not", "or", "xor")
@@ -61,13 +72,10 @@ def reduce(e: Emitter, x: Value, *, axes: Ints, keepdims: bool) -> Value:
     if not axes:
         e.require(e.root.op in _PLAIN_REDUCTIONS, "over no axis")
         return x
+    # Runtimes know a spelled-out norm by its axis -1.
+    is_trailing = sorted(axes) == list(range(x.rank - len(axes), x.rank))
+    axes = [axis - x.rank for axis in axes] if is_trailing and e.opset >= 11 else axes
     return e.onnx(op_type(e), x, axes, keepdims=int(keepdims))
-
-
-@exports("reshape")
-def reshape(e: Emitter, x: Value, *, shape: Ints) -> Value:
-    shape = e.root.output.shape  # without a -1
-    return e.onnx("Reshape", x, shape, allowzero=1 if 0 in shape else None)
 
 
 @exports("transpose")
@@ -77,7 +85,11 @@ def transpose(e: Emitter, x: Value, *, perm: Ints) -> Value:
 
 @exports("broadcast")
 def broadcast(e: Emitter, x: Value, *, shape: Ints) -> Value:
-    return e.onnx("Expand", x, shape)
+    own = (1,) * (len(shape) - x.rank) + x.shape
+    wanted = [
+        1 if is_open(old) and old == new else new for old, new in zip(own, shape, strict=True)
+    ]
+    return e.onnx("Expand", x, wanted)
 
 
 @exports("concat")
@@ -95,8 +107,15 @@ def slice_(e: Emitter, x: Value, *, ranges: tuple[tuple[int, int, int], ...]) ->
     axes = [axis for axis, bounds in enumerate(ranges) if bounds != (0, x.shape[axis], 1)]
     if not axes:
         return x
-    starts, stops, steps = zip(*(ranges[axis] for axis in axes), strict=True)
+    starts, stops, steps = map(list, zip(*(ranges[axis] for axis in axes), strict=True))
+    for i, extent in enumerate(x.shape[axis] for axis in axes):
+        starts[i], stops[i] = _position(starts[i], extent), _position(stops[i], extent)
     return e.onnx("Slice", x, starts, stops, axes, None if set(steps) == {1} else steps)
+
+
+def _position(index: int, extent: int) -> int:
+    """Counted from the end, if that makes a constant of it."""
+    return (index - extent or _NO_END) if is_open(index) and not is_open(index - extent) else index
 
 
 @exports("flip")
@@ -104,7 +123,7 @@ def flip(e: Emitter, x: Value, *, axes: Ints) -> Value:
     if not axes or not x.type.size:
         return x
     backwards = [-1] * len(axes)
-    return e.onnx("Slice", x, backwards, [-x.shape[axis] - 1 for axis in axes], axes, backwards)
+    return e.onnx("Slice", x, backwards, [-_NO_END] * len(axes), axes, backwards)
 
 
 @exports("iota")
@@ -138,6 +157,7 @@ def pad(e: Emitter, x: Value, fill: Value | None = None, *, pads: Pads, mode: st
 @exports("softmax", "log_softmax")
 def softmax(e: Emitter, x: Value, *, axes: Ints) -> Value:
     if len(axes) == 1:
+        e.require(e.opset >= 13 or axes[0] == x.rank - 1, "over an inner axis before opset 13")
         return e.onnx(op_type(e), x, axis=axes[0])
     first = x.rank - len(axes)
     e.require(sorted(axes) == list(range(first, x.rank)), "over several inner axes")
@@ -147,4 +167,5 @@ def softmax(e: Emitter, x: Value, *, axes: Ints) -> Value:
 
 @exports("hardmax")
 def hardmax(e: Emitter, x: Value, *, axis: int) -> Value:
+    e.require(e.opset >= 13 or axis == x.rank - 1, "over an inner axis before opset 13")
     return e.onnx("Hardmax", x, axis=axis)

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper
 
 from jaxgraph.converters.export.opsets import in_opset, value_info
+from jaxgraph.converters.export.value_types import declared_proto
 from jaxgraph.converters.reading.lineage import write_symbols
 from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant, Initializer, Literal, weight_name
@@ -56,8 +57,10 @@ class Writer:
         origins: Mapping[str, Origin],
         interface: Iterable[str],
         own: Iterable[str],
+        lists_types: bool = True,
     ) -> None:
         """`interface` are the model's inputs and outputs, and `own` its other tensors."""
+        self._lists_types = lists_types
         self.opsets, self._origins = {"": opset}, origins
         self.tensors, self._nodes = Names(interface, own), Names((), origins)
         self.names: dict[Value, str] = {}
@@ -73,9 +76,10 @@ class Writer:
                 if value not in self.names:
                     stem = f"{next(iter(node.symbols), 'value')}_output"
                     self.names[value] = self.tensors.claim(_own(value), stem)
-                    into.value_info.append(value_info(self.names[value], value.type))
+                    if self._lists_types:
+                        into.value_info.append(value_info(self.names[value], value.type))
             inputs, outputs = self._named(node.inputs), self._named(node.outputs)
-            (self._control if node.bodies else self._call)(node, inputs, outputs, into)
+            (self._call if "call" in node.attrs else self._control)(node, inputs, outputs, into)
 
     def constant(self, constant: Constant, own: Sequence[str] = ()) -> str:
         if constant not in self.constants:
@@ -118,12 +122,22 @@ class Writer:
         names = {f"in{i}": name for i, name in enumerate(inputs)} | {"": ""}
         names |= {f"out{i}": name for i, name in enumerate(outputs)}
         for proto in in_opset(node, self.opsets[""]):
+            self._add_subgraphs(node, inputs, proto)
             for name in proto.output:
                 if name not in names:
                     names[name] = self.tensors.claim((), f"{outputs[0]}_operand")
             proto.input[:] = [names[name] for name in proto.input]
             proto.output[:] = [names[name] for name in proto.output]
             self._append(into, proto, node.symbols)
+
+    def _add_subgraphs(self, node: Node, inputs: list[str], into: onnx.NodeProto) -> None:
+        """Those of a kept node, with the interface that they had."""
+        for (name, source), body in zip(node.attrs.get("subgraphs", ()), node.bodies, strict=True):
+            proto = self._body(body, inputs[len(inputs) - node.attrs["captures"] :])
+            declared = [type for key, type in source.inputs.items() if key not in source.constants]
+            for info, type in zip([*proto.input, *proto.output], [*declared, *source.output_types]):
+                info.type.CopyFrom(declared_proto(type))
+            into.attribute.append(helper.make_attribute(name, proto))
 
     def _control(
         self, node: Node, inputs: list[str], outputs: list[str], into: onnx.GraphProto

@@ -19,6 +19,7 @@ VERSION = 1
 LEDGER_KEY = "jaxgraph.ledger"
 _WORKING_KEY = "jaxgraph.symbols"
 _RIDING_KEY = "jaxgraph.removed"
+NODE_KEYS = _WORKING_KEY, _RIDING_KEY
 
 Entries = Iterable[onnx.StringStringEntryProto]
 
@@ -42,6 +43,23 @@ def write_symbols(node: onnx.NodeProto, symbols: Symbols) -> None:
     node.metadata_props.add(key=_WORKING_KEY, value=_dumps(list(working)))
     if riding := [id for id in symbols if id not in working]:
         node.metadata_props.add(key=_RIDING_KEY, value=_dumps(riding))
+
+
+def omit_evident(nodes: Iterable[onnx.NodeProto], ledger: Ledger) -> None:
+    """Leave out the entry and the row of each node that is still the original of its name."""
+    cited = {*ledger.departures, *(id for each in ledger.applications for id in each.ids)}
+    for node in nodes:
+        own = [each for each in node.metadata_props if each.key in NODE_KEYS]
+        origin = ledger.origins.get(node.name)
+        is_itself = [each.value for each in own] == [_dumps([node.name])]
+        if is_itself and origin and (origin.op_type, origin.parent) == (node.op_type, None):
+            node.metadata_props.remove(own[0])
+        else:
+            cited.update(id for each in own for id in json.loads(each.value))
+    for id, origin in reversed(ledger.origins.items()):
+        if id in cited and origin.parent is not None:
+            cited.add(origin.parent)
+    ledger.origins = {id: origin for id, origin in ledger.origins.items() if id in cited}
 
 
 def write_ledger(model: onnx.ModelProto, ledger: Ledger) -> None:

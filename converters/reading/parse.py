@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import AttributeProto
 
-from jaxgraph.converters.reading.lineage import LEDGER_KEY, read_ledger, read_lineage
+from jaxgraph.converters.reading.lineage import LEDGER_KEY, NODE_KEYS, read_ledger, read_lineage
 from jaxgraph.converters.reading.node_count import require_depth, require_within_limits
 from jaxgraph.converters.reading.source import (
     ModelMetadata,
@@ -62,7 +63,6 @@ def parse_model(
     parser.reserve(proto.graph.node)
     scope = _Scope(limits, opset_versions(proto.opset_import), itertools.count())
     graph = parser.graph(proto.graph, scope, weights)
-    metadata = tuple(copy.copy(each) for each in proto.metadata_props if each.key != LEDGER_KEY)
     kept = tuple(map(copy.copy, proto.functions)) if len(functions) < len(proto.functions) else ()
     about = ModelMetadata(
         text(proto.producer_name),
@@ -73,9 +73,38 @@ def parse_model(
         proto.model_version,
         {text(each.key): text(each.value) for each in proto.metadata_props},
     )
-    return SourceModel(
-        graph, parser.calls, history or Ledger(), proto.ir_version, metadata, kept, about
-    )
+    return SourceModel(graph, parser.calls, history or Ledger(), _header(proto), kept, about)
+
+
+def _header(proto: onnx.ModelProto) -> onnx.ModelProto:
+    header = onnx.ModelProto()
+    _copy_fields(proto, header, ("graph", "functions", "training_info", "metadata_props"))
+    _copy_fields(proto.graph, header.graph, ("node", "initializer", "sparse_initializer"))
+    header.metadata_props.extend(each for each in proto.metadata_props if each.key != LEDGER_KEY)
+    return header
+
+
+def _copy_fields(source: Message, target: Message, left_out: Container[str]) -> None:
+    for descriptor, value in source.ListFields():
+        if descriptor.name in left_out:
+            continue
+        if descriptor.message_type:
+            getattr(target, descriptor.name).MergeFrom(value)
+        else:
+            setattr(target, descriptor.name, _writable(value))
+
+
+def _writable(value: Any) -> Any:
+    """Protobuf reads a text that is not UTF-8, but refuses to write it."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def _notes(proto: onnx.NodeProto) -> bytes:
+    if not (proto.doc_string or proto.metadata_props):
+        return b""
+    entries = [each for each in proto.metadata_props if each.key not in NODE_KEYS]
+    notes = onnx.NodeProto(doc_string=_writable(proto.doc_string) or None, metadata_props=entries)
+    return notes.SerializeToString()
 
 
 def inline_function(
@@ -260,6 +289,7 @@ class _Parser:
             scope.parent,
             _module(proto),
             read_lineage(proto.metadata_props, self._history, subject) if self._history else None,
+            _notes(proto),
         )
 
     def _id(self, proto: onnx.NodeProto, scope: _Scope) -> str:

@@ -59,6 +59,7 @@ class SourceNode:
     parent: str | None = None  # the call or control-flow node that it lies in
     module: str = ""  # the module path in its metadata
     lineage: Lineage | None = None  # only in a model that jaxgraph exported
+    notes: bytes = b""  # a NodeProto with its doc string and the metadata of other tools
 
     @property
     def origin(self) -> Origin:
@@ -134,8 +135,7 @@ class SourceModel:
     graph: SourceGraph
     calls: Mapping[str, SourceNode]  # the calls of local functions, which the graph has inlined
     history: Ledger  # what became of the original nodes, if the model was exported
-    ir_version: int
-    metadata: tuple[onnx.StringStringEntryProto, ...]  # all but the history
+    header: onnx.ModelProto  # its message without nodes, tensors, functions and the history
     functions: tuple[onnx.FunctionProto, ...]  # its local functions, if any was not inlined
     about: ModelMetadata
     path: Path | None = None  # its file, if that is in the binary format

@@ -7,10 +7,11 @@ arrays. Here each is read once, into memory that XLA's CPU runtime can use witho
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import onnx
 
 from jaxgraph.util.memory import aligned_bytes
 
@@ -59,6 +60,24 @@ def split_weights(file: BinaryIO) -> tuple[bytes, dict[int, np.ndarray]]:
         return b"".join(kept)
 
     return without_weights(0, file.seek(0, io.SEEK_END), 0), weights
+
+
+def with_weights(
+    model: onnx.ModelProto, weights: Iterable[tuple[onnx.TensorProto, np.ndarray]]
+) -> list[bytes | memoryview]:
+    """The way back: the pieces of a model's file, with these tensors and their bytes in its graph."""
+    graph_field, initializer_field, data_field = _PATH_TO_WEIGHTS
+
+    def delimited(number: int, pieces: list[bytes | memoryview]) -> list[bytes | memoryview]:
+        return [_varint(number * 8 + _DELIMITED) + _varint(sum(map(len, pieces))), *pieces]
+
+    whole = model.SerializeToString()
+    graph = next(x for x in _fields(io.BytesIO(whole), 0, len(whole)) if x.number == graph_field)
+    inner: list[bytes | memoryview] = [whole[graph.payload : graph.end]]
+    for tensor, raw in weights:
+        data = delimited(data_field, [raw.data])
+        inner += delimited(initializer_field, [tensor.SerializeToString(), *data])
+    return [whole[: graph.start], *delimited(graph_field, inner), whole[graph.end :]]
 
 
 def _fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:

@@ -1,10 +1,10 @@
-"""From a loaded model and an input signature to an exported one."""
+"""From a loaded model and an input signature to an exported one. `open_export.py` needs none."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from jaxgraph.converters.export import saving
 from jaxgraph.converters.export.interface import write_main_graph
 from jaxgraph.converters.export.opaque import OpaqueDialect
 from jaxgraph.converters.export.opsets import choose_opset, value_info
-from jaxgraph.converters.export.registry import translate
+from jaxgraph.converters.export.registry import Target, translate
 from jaxgraph.converters.export.writer import Writer, utf8
 from jaxgraph.converters.importing.frontier import DataType, Frontier, ImportedStage, type_of
 from jaxgraph.converters.reading.lineage import write_ledger
@@ -34,7 +34,7 @@ from jaxgraph.ops.folding import evaluate
 from jaxgraph.rewrites.engine.rules import HALF_TYPES
 from jaxgraph.util.atomic import PathLike
 
-_FIRST_IR_WITH_DEFAULTS = 4
+FIRST_IR_WITH_DEFAULTS = 4
 
 
 @exhaustion_as_error
@@ -47,14 +47,11 @@ def export(
 ) -> onnx.ModelProto:
     if options.precision in HALF_TYPES:
         raise Error(
-            f"cannot export in the precision {options.precision!r}: "
-            "the ONNX model would keep its own element types"
+            f"a program cannot be exported in the precision {options.precision!r}: "
+            "give that, and its sizes as dims, to the model's to_onnx"
         )
     target = None if path is None else saving.checked_path(path, source.files)
-    interface = [*source.graph.inputs, *source.graph.outputs]
-    for name in interface:
-        if name != utf8(name):
-            raise Error(f"cannot export the name {name!r}, which is not UTF-8")
+    interface = interface_names(source)
     types, defaults = _inputs(source, types)
     start = Frontier.of(source.graph, types)
     check = functools.partial(_require_whole, defaults=defaults)
@@ -64,10 +61,10 @@ def export(
     for node in reversed(list(graph.walk())):
         sweep([node], "dead", "export")
     opset = choose_opset(graph)
-    translate(graph, opset)
+    translate(graph, Target(opset))
     del graph.ledger.applications[rule_count:]
 
-    ledger = _whole_ledger(source, graph)
+    ledger = whole_ledger(source, graph)
     writer = Writer(
         opset, ledger.origins, interface, [*source.producers(), *source.graph.constants]
     )
@@ -75,43 +72,65 @@ def export(
     write_main_graph(writer, source, stage, types, model.graph)
     model.opset_import.extend(helper.make_opsetid(*each) for each in writer.opsets.items())
     model.ir_version = helper.find_min_ir_version_for(model.opset_import[:1])
-    model.metadata_props.extend(source.metadata)
+    model.metadata_props.extend(source.header.metadata_props)
     write_ledger(model, ledger)
 
+    weights = set_small_aside(model, writer, defaults | stage.strings)
+    _check(model, weights)
+    return saving.WrittenModel(model, weights).finish(target, source.files)
+
+
+def interface_names(source: SourceModel) -> list[str]:
+    names = [*source.graph.inputs, *source.graph.outputs]
+    for name in names:
+        if name != utf8(name):
+            raise Error(f"cannot export the name {name!r}, which is not UTF-8")
+    return names
+
+
+def set_small_aside(
+    model: onnx.ModelProto, writer: Writer, others: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Makes initializers of the small constants, and returns the large ones."""
     arrays = {name: evaluate(constant) for constant, name in writer.constants.items()}
     weights = {}
-    for name, array in (arrays | defaults | stage.strings).items():
+    for name, array in (arrays | dict(others)).items():
         if array.size <= LARGEST_LITERAL or array.dtype == np.object_:
             model.graph.initializer.append(numpy_helper.from_array(array, name))
         else:
             weights[name] = array
-    _check(model, weights)
-    saving.finish(model, weights, target, source.files)
-    return model
+    return weights
+
+
+def defaults_of(source: SourceModel, fed: Container[str] = ()) -> dict[str, np.ndarray]:
+    """Of the inputs that have an initializer, and that stay inputs."""
+    version, graph = source.header.ir_version, source.graph
+    given = {name: graph.constants[name] for name in graph.inputs if name in graph.constants}
+    if frozen := [name for name in given if version < FIRST_IR_WITH_DEFAULTS and name not in fed]:
+        warnings.warn(
+            f"IR version {version} lists every initializer as an input. "
+            f"{len(frozen)} of them, such as {frozen[0]!r}, become constants.",
+            stacklevel=6,
+        )
+    kept = {k: x for k, x in given.items() if version >= FIRST_IR_WITH_DEFAULTS or k in fed}
+    return {name: evaluate(x) if isinstance(x, Constant) else x for name, x in kept.items()}
 
 
 def _inputs(
     source: SourceModel, compiled: Mapping[str, DataType]
 ) -> tuple[dict[str, DataType], dict[str, np.ndarray]]:
     """The types of all inputs, and the defaults of those that have an initializer."""
-    types, defaults = {}, {}
+    types, defaults = {}, defaults_of(source, compiled)
     for name in source.graph.inputs:
-        if (constant := source.graph.constants.get(name)) is None:
+        if name not in source.graph.constants:
             types[name] = compiled[name]
-        elif name in compiled or source.ir_version >= _FIRST_IR_WITH_DEFAULTS:
-            defaults[name] = evaluate(constant) if isinstance(constant, Constant) else constant
+        elif name in defaults:
             types[name] = type_of(defaults[name])
             if compiled.get(name, types[name]) != types[name]:
                 raise Error(
                     f"cannot export the input {name!r} as {compiled[name]}, "
                     f"since its default is {types[name]}"
                 )
-    if frozen := [name for name in source.graph.inputs if name not in types]:
-        warnings.warn(
-            f"IR version {source.ir_version} lists every initializer as an input. {len(frozen)} of "
-            f"them, such as {frozen[0]!r}, become constants: feed one to keep it an input.",
-            stacklevel=5,
-        )
     return types, defaults
 
 
@@ -121,10 +140,11 @@ def _require_whole(stage: ImportedStage, defaults: Mapping[str, np.ndarray]) -> 
     if stage.questions and defaults:
         causes.append(f"  (an input with a default counts as data: {list(defaults)[:5]})")
     if causes:
-        raise Error("\n".join(["only a model that runs as one stage can be exported:", *causes]))
+        heading = "the model's to_onnx takes any model, but a program's only one of a single stage:"
+        raise Error("\n".join([heading, *causes]))
 
 
-def _whole_ledger(source: SourceModel, graph: Graph) -> Ledger:
+def whole_ledger(source: SourceModel, graph: Graph) -> Ledger:
     """What became of every original node, in this export and in any before it."""
     ledger = source.history.copy()
     ledger.origins = source.origins()

@@ -9,6 +9,7 @@ only used for sizes that would have led to the same one:
     int(n), range(n)  *pin* the dimension: the graph serves only its present size
 
 Code that knows nothing of Dims is therefore slow at worst. Annotations call a Dim an `int`.
+Every such question goes to the Dim's `Dimensions`. Those in `facts.py` have no call at hand.
 """
 
 from __future__ import annotations
@@ -91,6 +92,42 @@ class Dimensions:
         self._decisions.append((test, outcome := test(self.at(self.sizes))))
         return outcome
 
+    def example(self, size: Dim) -> int:
+        return size.value
+
+    def is_negative(self, size: Dim) -> bool:
+        self._require(size.polynomial, *((-math.inf, -1) if size.value < 0 else (0, math.inf)))
+        return size.value < 0
+
+    def is_zero(self, size: Dim) -> bool:
+        if size.value:
+            self._exclude_zero(size.polynomial)
+        else:
+            self._require(size.polynomial, 0, 0)
+        return not size.value
+
+    def pin(self, size: Dim) -> int:
+        for index in sorted(variables_in(size)):
+            self.pins.setdefault(index, self.cause)
+            equal(self.variables[index], self.sizes[index])
+        return size.value
+
+    def structure(self, size: Any) -> Polynomial:
+        """What `==` and `hash` go by while sizes compare `structurally`."""
+        return _parts(size)[0]
+
+    def extent(self, size: Dim) -> int:
+        if size < SMALLEST_OPEN:
+            equal(size, size.value)
+            return size.value
+        return simplified(size)
+
+    def broadcast(self, a: int, b: int) -> int:
+        """Of two sizes that are not 1, one of them open."""
+        if not equal(a, b):
+            raise ValueError(f"the sizes {a} and {b} do not broadcast")
+        return simplified(b if is_open(a) and not is_open(b) else a)
+
     def pin_of(self, variable: int) -> Pin | None:
         """Why the variable has only one size, if it has."""
         if is_open(self.variables[variable]):
@@ -111,11 +148,11 @@ class Dimensions:
 
         Here `==` and `hash` record nothing, so a size that happens to equal another costs nothing.
         """
-        self.is_structural = True
+        before, self.is_structural = self.is_structural, True
         try:
             yield
         finally:
-            self.is_structural = False
+            self.is_structural = before
 
     def evaluate(self, polynomial: Polynomial, values: dict[int, Any]) -> Any:
         """`values` has each variable as an int, an array or a Dim, and gains the other atoms."""
@@ -293,20 +330,19 @@ def _floor_divide(a: Any, b: Any) -> Any:
 def _at_least(a: Any, b: Any) -> bool:
     if type(difference := simplified(a - b)) is not Dim:
         return difference >= 0
-    bounds = (0, math.inf) if difference.value >= 0 else (-math.inf, -1)
-    difference.dimensions._require(difference.polynomial, *bounds)
-    return difference.value >= 0
+    return not difference.dimensions.is_negative(difference)
 
 
 def equal(a: Any, b: Any) -> bool:
     """`a == b` with its guard, even where Dims compare `structurally`."""
     if type(difference := simplified(a - b)) is not Dim:
         return difference == 0
-    if difference.value:
-        difference.dimensions._exclude_zero(difference.polynomial)
-    else:
-        difference.dimensions._require(difference.polynomial, 0, 0)
-    return not difference.value
+    return difference.dimensions.is_zero(difference)
+
+
+def _equal_or_alike(a: Any, b: Any) -> bool:
+    owner = _owner(a, b)
+    return owner.structure(a) == owner.structure(b) if owner.is_structural else equal(a, b)
 
 
 def _pinned(plain: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -340,9 +376,7 @@ class Dim:
     __pow__, __rpow__ = _both_ways(_pinned(operator.pow), operator.pow)
     __ge__, __le__ = _both_ways(_at_least, operator.ge)
     __lt__, __gt__ = _both_ways(lambda a, b: not _at_least(a, b), operator.lt)
-    __eq__ = _binary(
-        lambda a, b: (same if _owner(a, b).is_structural else equal)(a, b), operator.eq
-    )
+    __eq__ = _binary(_equal_or_alike, operator.eq)
     __ne__ = _binary(lambda a, b: not operator.eq(a, b), operator.ne)
 
     def __neg__(self) -> Any:
@@ -355,15 +389,11 @@ class Dim:
         return not equal(self, 0)
 
     def __index__(self) -> int:
-        owner = self.dimensions
-        for index in sorted(variables_in(self)):
-            owner.pins.setdefault(index, owner.cause)
-            equal(owner.variables[index], owner.sizes[index])
-        return self.value
+        return self.dimensions.pin(self) if is_open(self) else simplified(self)
 
     def __hash__(self) -> int:
         is_free = self.dimensions.is_structural and is_open(self)
-        return hash(self.polynomial if is_free else int(self))
+        return hash(self.dimensions.structure(self) if is_free else int(self))
 
     def __repr__(self) -> str:
         return self.dimensions.spell(self.polynomial)
@@ -380,7 +410,7 @@ def simplified(size: Any) -> Any:
     if type(size) is not Dim:
         return size
     polynomial = size.polynomial
-    return size.value if polynomials.is_constant(polynomial) else size
+    return polynomials.to_int(polynomial) if polynomials.is_constant(polynomial) else size
 
 
 def is_open(size: Any) -> bool:
@@ -397,7 +427,7 @@ def variables_in(size: Any) -> set[int]:
 
 def value_of(size: Any) -> int:
     """The size in the call at hand, without a guard. Nothing may be decided by it."""
-    return size.value if type(size) is Dim else size
+    return size.dimensions.example(size) if type(size) is Dim else size
 
 
 def same(a: Any, b: Any) -> bool:
@@ -420,19 +450,18 @@ def maximum(a: int, b: int) -> int:
 
 def as_extent(size: Any) -> int:
     """A size for a shape, in which 0 and 1 are never open."""
-    if not is_open(size) or size >= SMALLEST_OPEN:
-        return simplified(size)
-    equal(size, size.value)
-    return size.value
+    return size.dimensions.extent(size) if is_open(size) else simplified(size)
 
 
 def broadcast_extent(a: int, b: int) -> int:
     a, b = as_extent(a), as_extent(b)
     if same(a, 1) or same(b, 1):
         return b if same(a, 1) else a
-    if not equal(a, b):
+    if is_open(a) or is_open(b):
+        return _owner(a, b).broadcast(a, b)
+    if a != b:
         raise ValueError(f"the sizes {a} and {b} do not broadcast")
-    return simplified(b if is_open(a) and not is_open(b) else a)
+    return a
 
 
 def broadcast_shapes(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

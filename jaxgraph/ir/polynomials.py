@@ -10,7 +10,8 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 
 Term = tuple[tuple[int, ...], int]
 Polynomial = tuple[Term, ...]
@@ -18,6 +19,11 @@ Polynomial = tuple[Term, ...]
 
 def of_int(number: int) -> Polynomial:
     return (((), number),) if number else ()
+
+
+def to_int(p: Polynomial) -> int:
+    """Its constant term."""
+    return p[-1][1] if p and not p[-1][0] else 0
 
 
 def of_atom(index: int) -> Polynomial:
@@ -72,3 +78,25 @@ def primitive(p: Polynomial) -> tuple[Polynomial, int, int]:
     terms = [(atoms, factor) for atoms, factor in p if atoms]
     scale = math.gcd(*(factor for _, factor in terms)) * (1 if terms[0][1] > 0 else -1)
     return tuple((atoms, factor // scale) for atoms, factor in terms), scale, dict(p).get((), 0)
+
+
+def lone_atom(p: Polynomial) -> int | None:
+    """The atom that is all of `p`, if one is."""
+    return p[0][0][0] if len(p) == 1 and len(p[0][0]) == p[0][1] == 1 else None
+
+
+def total(parts: Iterable[Polynomial]) -> Polynomial:
+    return functools.reduce(add, parts, ())
+
+
+def substitute(p: Polynomial, value_of: Callable[[int], Polynomial]) -> Polynomial:
+    """With a polynomial in place of each atom."""
+    return total(functools.reduce(multiply, map(value_of, atoms), of_int(n)) for atoms, n in p)
+
+
+def cancel(p: Polynomial, q: Polynomial) -> tuple[Polynomial, Polynomial]:
+    """Both without the factors that all of their terms share."""
+    terms = (*p, *q)
+    atoms = functools.reduce(operator.and_, (collections.Counter(each) for each, _ in terms))
+    common = ((tuple(sorted(atoms.elements())), math.gcd(*(n for _, n in terms))),)
+    return divide(p, common) or (), divide(q, common) or ()

@@ -7,10 +7,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxgraph.ir import dims
+from jaxgraph.ir.facts import Facts, Undecided
 from jaxgraph.ir.graph import Node
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.axes import Axes, Labels, Shape
 from jaxgraph.ops.registry import OPS, result_types
+
+_STAND_IN = 256  # for an open size, where only an element type or a fixed size is sought
 
 
 def has_dims(node: Node) -> bool:
@@ -46,8 +49,10 @@ def open_result_types(
 ) -> tuple[TensorType, ...]:
     """The op itself checks the sizes at hand, and gives those that no label decides."""
     shapes = [operand.shape for operand in operands]
-    if not any(True for _ in dims.dims_in([*shapes, *attrs.values()])):
+    if (size := next(dims.dims_in([*shapes, *attrs.values()]), None)) is None:
         return result_types(op, attrs, operands)
+    if isinstance(size.dimensions, Facts):
+        return _types_at_every_size(op, attrs, operands)
     types = result_types(
         op,
         {name: dims.map_sizes(dims.value_of, value) for name, value in attrs.items()},
@@ -61,3 +66,36 @@ def open_result_types(
         assert tuple(map(dims.value_of, shape)) == type.shape, f"{op} misdeclares its axes"
         results.append(TensorType(type.dtype, shape))
     return tuple(results)
+
+
+def _types_at_every_size(
+    op: str, attrs: Mapping[str, Any], operands: Sequence[TensorType]
+) -> tuple[TensorType, ...]:
+    shapes = [operand.shape for operand in operands]
+    if op == "sizes":
+        return (TensorType(attrs["dtype"], attrs["shape"]),)
+    axes = axes_of(op, attrs, shapes)
+    sizes = label_sizes(axes, shapes)
+    if any(dims.is_open(each) for each in dims.dims_in(attrs.values())) or "shape" in attrs:
+        # These ops only move or count elements, and label all axes of their results.
+        if not axes.results or not all(label in sizes for each in axes.results for label in each):
+            raise Undecided(f"the shape of {op}")
+        dtype = attrs.get("dtype") or operands[0].dtype
+        return tuple(TensorType(dtype, map(sizes.__getitem__, each)) for each in axes.results)
+
+    def fixed(size: int, label: Hashable) -> int:
+        size = sizes[label] if dims.is_open(size) else size
+        return _STAND_IN if dims.is_open(size) else size
+
+    pairs = zip(operands, labelled(shapes, axes.operands), strict=True)
+    types = result_types(
+        op,
+        {name: dims.map_sizes(int, value) for name, value in attrs.items()},
+        [TensorType(each.dtype, map(fixed, each.shape, labels)) for each, labels in pairs],
+    )
+    return tuple(
+        TensorType(type.dtype, map(sizes.get, labels, type.shape))
+        for type, labels in zip(
+            types, labelled([t.shape for t in types], axes.results), strict=True
+        )
+    )

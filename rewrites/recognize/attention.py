@@ -67,7 +67,8 @@ def recognize_attention(
         extras["zero_nan_rows"] = True
     bias = _bias(b, scores.masks)
     masked = None
-    if guard is not None and bias is not None and not _always(bias, np.isfinite):
+    has_gradient = context.purpose != "to_onnx"
+    if has_gradient and guard is not None and bias is not None and not _always(bias, np.isfinite):
         bias, masked = _without_masked_rows(b, bias, like=guard.inputs[0].producer)
     b.symbols = tuple(id for n, _ in scores.masks if n.op == "where" for id in n.symbols.working)
     y = b.attention(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgraph.ir.dims import broadcast_shapes
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import is_float, is_integer
 from jaxgraph.ops.builder import Builder
@@ -97,7 +100,7 @@ def absorb_broadcast(b: Builder, root: Node) -> Outcome:
         if (broadcast := made_by(value, "broadcast")) is not None:
             operands = list(root.inputs)
             operands[position] = broadcast.inputs[0]
-            if np.broadcast_shapes(*(each.shape for each in operands)) == root.output.shape:
+            if reduce(broadcast_shapes, [each.shape for each in operands]) == root.output.shape:
                 return b.emit(root.op, *operands, **root.attrs)
     return None
 

@@ -27,7 +27,7 @@ _FARTHEST_ANGLE = 16  # nodes to search
 _DOTS = ("matmul", "einsum")
 
 
-def _is_kept(node: Node, context: RuleContext) -> bool:
+def is_kept(node: Node, context: RuleContext) -> bool:
     """Whether `keep_float32` names one of its ONNX nodes, or a call or a loop around one."""
     origins = node.graph.ledger.origins
     pending = node.symbols.working if context.keep_float32 else []
@@ -57,7 +57,7 @@ def half_precision(b: Builder, root: Node, context: RuleContext) -> Outcome:
     factors = root.inputs[OPS[root.op].factors or slice(0)]
     if len(factors) < 2 or any(value.dtype != np.float32 for value in factors):
         return None
-    if _is_kept(root, context):
+    if is_kept(root, context):
         return _KEPT
     if _is_outer_product(root):
         return Declined("it sums nothing, so half precision would save nothing")
@@ -135,7 +135,7 @@ def select_in_half(b: Builder, root: Node, context: RuleContext) -> Outcome:
         return None
     if not all(_under_cast(value) or _fits(value, context.half_type) for value in data):
         return None
-    return _KEPT if _is_kept(root, context) else _in_half(b, root, context.half_type)
+    return _KEPT if is_kept(root, context) else _in_half(b, root, context.half_type)
 
 
 @rule(Op("add", Op("from_half", "x"), "addend"), exact=False)
@@ -145,7 +145,7 @@ def add_in_half(b: Builder, root: Node, x: Value, addend: Value, context: RuleCo
     is_vector = addend.constant is not None and addend.shape[-1:] == (addend.type.size,)
     if not _twin(addend) and not (is_vector and made_by(x, "matmul", "conv")):
         return None
-    return _KEPT if _is_kept(root, context) else _in_half(b, root, context.half_type)
+    return _KEPT if is_kept(root, context) else _in_half(b, root, context.half_type)
 
 
 def _in_half(b: Builder, node: Node, dtype: np.dtype) -> list[Value]:
