@@ -17,13 +17,15 @@ import onnx
 
 from jaxgraph.converters.export import kept_types
 from jaxgraph.converters.export.opaque import COMMON_TYPES
-from jaxgraph.converters.export.open_ops import OPEN_CONVERTERS, Kept
+from jaxgraph.converters.export.open_ops import OPEN_CONVERTERS, Kept, is_plain_reshape
 from jaxgraph.converters.export.opsets import in_opset, is_unchanged
 from jaxgraph.converters.export.registry import (
     ONNX,
     RANDOM_ONNX,
     Call,
     Target,
+    kept,
+    sizes_as_written,
     spelling,
 )
 from jaxgraph.converters.export.value_types import from_proto, is_numeric
@@ -42,7 +44,7 @@ from jaxgraph.errors import Error
 from jaxgraph.ir import dims
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.constants import Constant, Initializer
-from jaxgraph.ir.edit import sweep
+from jaxgraph.ir.edit import replace, sweep
 from jaxgraph.ir.facts import Facts
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.ledger import Ledger
@@ -130,9 +132,9 @@ class _GraphImporter(Importer):
         outputs = [self._value(name) for name in source.outputs]
         self._whole.own_outputs[self.graph] = len(outputs)
         self.graph.outputs = [*outputs, *dict.fromkeys(self._anchors.values())]
+        self._apply_facts()
         sweep(self.known.unused(), "folded", "import")
         sweep(list(self.graph), "dead", "import")
-        self._apply_facts()
         return self.graph
 
     def convert(self, node: SourceNode) -> list[SourceNode]:
@@ -322,6 +324,18 @@ class _GraphImporter(Importer):
         for value in values:
             if isinstance(value.type, TensorType):
                 value.type = TensorType(value.dtype, value.shape)
+        for node in [value.producer for value in values if kept(value, "Reshape")]:
+            if node and is_numeric(node.inputs[0]) and is_plain_reshape(node, self._facts):
+                builder, attrs = NodeBuilder(self.graph), {"shape": node.output.shape}
+                plain = builder.node(
+                    "reshape", node.inputs[:1], attrs, [node.output.type], like=node
+                )
+                if self._spelling(plain) is None:
+                    builder.abandon()
+                    continue
+                with sizes_as_written(self.graph):
+                    replace(builder, {node.output: plain.output})
+                self.graph.ledger.applications.pop()  # it was no rule's work
 
 
 def _computing(c: Context, results: Iterable[Value | None]) -> list[Node]:

@@ -17,7 +17,7 @@ from jaxgraph.converters.importing.registry import CONVERTERS, Converter
 from jaxgraph.converters.ops import convolution, linalg, shape
 from jaxgraph.ir.dims import broadcast_shapes, is_open, same
 from jaxgraph.ir.facts import Facts, Undecided
-from jaxgraph.ir.graph import Value
+from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import TensorType
 
 Ints = Value | Sequence[int]
@@ -72,6 +72,18 @@ def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value |
     if not rest and same(math.prod(sizes), x.type.size):
         return Kept(x.dtype, sizes)
     return Kept(x.dtype, [None if i in (*copying, *rest) else n for i, n in enumerate(sizes)])
+
+
+def is_plain_reshape(node: Node, facts: Facts) -> bool:
+    """Whether later nodes have shown of a kept Reshape that no size in its shape copies another."""
+    x, target = node.inputs[0], node.inputs[-1].producer
+    if (
+        target is None
+        or target.op != "sizes"
+        or not same(target.attrs["values"], node.output.shape)
+    ):
+        return False
+    return all(map(facts.vanishes_with, node.output.shape, x.shape))
 
 
 @_converts("Expand")

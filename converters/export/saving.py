@@ -129,6 +129,11 @@ def save(
             _remove(stale)
 
 
+def size_on_disk(path: Path) -> int:
+    """Of a model that `save` wrote, with its data."""
+    return sum(each.stat().st_size for each in (path, *_data_files_of(path)))
+
+
 def _lay_out(external: Contents, path: Path) -> Path:
     """Points each tensor at its place in the data file, and returns that file's path."""
     digest = hashlib.sha256()

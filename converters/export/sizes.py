@@ -64,7 +64,7 @@ def _in_order(graph: Graph, born: dict[int, Value]) -> Iterator[Node]:
 
     def needs(node: Node) -> list[Node]:
         variables = (i for size in node.attrs.get("values", ()) for i in sorted(variables_in(size)))
-        values = [*node.inputs, *map(born.__getitem__, variables)]
+        values = [*node.inputs, *(born[index] for index in variables if index in born)]
         nodes = [value.producer for value in values if value.producer]
         return sorted(nodes, key=lambda each: each.op == "sizes")[::-1]
 
@@ -181,6 +181,9 @@ class _SizeWriter:
                 op_type, *values, result=TensorType(bool, type.shape) if is_test else type
             )
 
+        for known in self._sources if len(size.polynomial) > 1 else ():
+            if quotient := polynomials.divide(size.polynomial, known):
+                return apply("Mul", facts.size(known), facts.size(quotient))
         *others, (atoms, factor) = size.polynomial
         last = facts.size(((atoms, abs(factor)),))
         if others:

@@ -45,29 +45,55 @@ def write_symbols(node: onnx.NodeProto, symbols: Symbols) -> None:
         node.metadata_props.add(key=_RIDING_KEY, value=_dumps(riding))
 
 
-def omit_evident(nodes: Iterable[onnx.NodeProto], ledger: Ledger) -> None:
-    """Leave out the entry and the row of each node that is still the original of its name."""
-    cited = {*ledger.departures, *(id for each in ledger.applications for id in each.ids)}
-    for node in nodes:
+def write_ledger(model: onnx.ModelProto, ledger: Ledger) -> None:
+    document = {"version": VERSION, "nodes": list(_rows(ledger).values())}
+    model.metadata_props.add(key=LEDGER_KEY, value=_dumps(document))
+
+
+def write_short_ledger(model: onnx.ModelProto, ledger: Ledger) -> None:
+    """In fewer bytes than the nodes that left the graph took.
+
+    A node that is still the original of its name loses its entry. An id that no entry names gets
+    no row: it joins a group of ids with equal rows, if there is anything to say of it.
+    """
+    rows, named = _rows(ledger), _drop_evident_entries(model.graph, ledger)
+    told = {id for id, row in rows.items() if id in named or row.keys() & {"rules", "left"}}
+    for id, origin in reversed(ledger.origins.items()):
+        if origin.parent is not None and (id in told or id in named):
+            named.add(origin.parent)
+    groups: dict[str, dict[str, Any]] = {}
+    for id, row in rows.items():
+        if id in told and id not in named:
+            del row["id"]
+            groups.setdefault(_dumps(row), row | {"ids": []})["ids"].append(id)
+    if named or groups:
+        own = [row for id, row in rows.items() if id in named]
+        document = {"version": VERSION, "nodes": own, "groups": list(groups.values())}
+        model.metadata_props.add(key=LEDGER_KEY, value=_dumps(document))
+
+
+def _drop_evident_entries(graph: onnx.GraphProto, ledger: Ledger) -> set[str]:
+    """Returns the ids in those that remain."""
+    named = set[str]()
+    pending: list[tuple[onnx.NodeProto, str | None]] = [(node, None) for node in graph.node]
+    for node, parent in pending:
+        pending += [(inner, node.name) for each in node.attribute for inner in each.g.node]
         own = [each for each in node.metadata_props if each.key in NODE_KEYS]
         origin = ledger.origins.get(node.name)
         is_itself = [each.value for each in own] == [_dumps([node.name])]
-        if is_itself and origin and (origin.op_type, origin.parent) == (node.op_type, None):
+        if is_itself and origin and (origin.op_type, origin.parent) == (node.op_type, parent):
             node.metadata_props.remove(own[0])
         else:
-            cited.update(id for each in own for id in json.loads(each.value))
-    for id, origin in reversed(ledger.origins.items()):
-        if id in cited and origin.parent is not None:
-            cited.add(origin.parent)
-    ledger.origins = {id: origin for id, origin in ledger.origins.items() if id in cited}
+            named.update(id for each in own for id in json.loads(each.value))
+    return named
 
 
-def write_ledger(model: onnx.ModelProto, ledger: Ledger) -> None:
+def _rows(ledger: Ledger) -> dict[str, dict[str, Any]]:
     rules: dict[str, dict[str, None]] = defaultdict(dict)
     for application in ledger.applications:
         for id in application.ids:
             rules[id][application.rule] = None
-    rows = []
+    rows = {}
     for id, origin in ledger.origins.items():
         left = ledger.departures.get(id)
         optional = {
@@ -76,10 +102,8 @@ def write_ledger(model: onnx.ModelProto, ledger: Ledger) -> None:
             "rules": list(rules[id]),
             "left": left and {"reason": left.reason, "cause": left.cause},
         }
-        rows.append(
-            {"id": id, "op_type": origin.op_type} | {k: v for k, v in optional.items() if v}
-        )
-    model.metadata_props.add(key=LEDGER_KEY, value=_dumps({"version": VERSION, "nodes": rows}))
+        rows[id] = {"id": id, "op_type": origin.op_type} | {k: v for k, v in optional.items() if v}
+    return rows
 
 
 def read_ledger(entries: Entries) -> Ledger | None:
@@ -99,6 +123,9 @@ def read_ledger(entries: Entries) -> Ledger | None:
         ledger = Ledger()
         for row in _checked(document["nodes"], list):
             _read_row(ledger, _checked(row, dict))
+        for group in _checked(document.get("groups", []), list):
+            for id in _checked(_checked(group, dict)["ids"], list):
+                _read_row(ledger, group | {"id": id})
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise Error(f"the model's metadata {LEDGER_KEY!r} is damaged: {error!r}") from None
     return ledger

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import comparing, inspecting, running, writing
+from jaxgraph.cli import comparing, inspecting, optimizing, running, writing
 from jaxgraph.cli.console import notice, show
 from jaxgraph.errors import Error
 
@@ -30,7 +30,7 @@ for _command in (
     running.verify,
     comparing.compare,
     inspecting.rules,
-    writing.optimize,
+    optimizing.optimize,
 ):
     app.command()(_command)
 

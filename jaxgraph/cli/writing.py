@@ -1,4 +1,4 @@
-"""The commands that write a file: the optimized model, and the explorer."""
+"""The command that writes the explorer."""
 
 from __future__ import annotations
 
@@ -9,36 +9,10 @@ from typer import Option
 
 from jaxgraph.cli.console import show
 from jaxgraph.cli.running import ModelFile
-from jaxgraph.cli.settings import Settings, spare, with_settings
+from jaxgraph.cli.settings import Settings, with_settings
 from jaxgraph.errors import Error
-from jaxgraph.util import atomic
 
 _RUNS = 5
-
-
-@with_settings
-def optimize(
-    model: ModelFile,
-    settings: Settings,
-    output: Annotated[
-        Path, Option("--output", "-o", help="The file to write. It may be the model itself.")
-    ],
-) -> None:
-    """Write the optimized graph as ONNX, for fixed shapes and with the original names."""
-    from jaxgraph.interop.onnx_export import export
-
-    unused = "target", "keep_float32", "seed", "tune", "cache_dir", "dump_to", "dump_passes"
-    settings.refuse("optimize, which writes a model for any target and compiles nothing", *unused)
-    spare([output], settings.input_files)
-    atomic.require_writable(output)
-    compiler = settings.load(model)
-    if any(isinstance(size, range) for size in settings.dims.values()):
-        raise Error("optimize writes a model for fixed sizes: give --dim no range")
-    types = compiler.signature(settings.feed(compiler))
-    compiler.require_support(options := compiler.options(settings.options))
-    written = export(compiler.source, compiler.dialect, types, options, output)
-    before, after = len(compiler.source.graph.nodes), len(written.graph.node)
-    show(f"Wrote {output}: {before} nodes became {after}.\n")
 
 
 @with_settings

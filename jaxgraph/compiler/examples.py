@@ -6,7 +6,7 @@ import ast
 import bisect
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from jaxgraph.ir.types import TensorType, is_float
 from jaxgraph.limits import exhaustion_as_error, require_bytes
 
 _LONGEST_FORMULA = 200  # characters, which keeps Python's parser from nesting too deeply
+_IMAGE_SIDE = 64  # which the strides of most convolutional networks divide
+_MOST_EMPTIED = 4  # dimensions
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -90,6 +92,57 @@ def complete(
         if name not in inputs and (name in given or name in interface.required):
             inputs[name] = example(name, declared, given.get(name))
     return inputs, list(assumed)
+
+
+def at_several_sizes(
+    interface: Interface, model: tuple[SourceGraph, Dialect], fixed: Mapping[str, Any], seed: int
+) -> Iterator[dict[str, Any]]:
+    """Inputs that try the open dimensions at unequal sizes, at 1 and at 0. Not all need be valid.
+
+    `fixed` has the sizes of some dimensions, and the shapes of some inputs.
+    """
+    shapes = {name: x for name, x in fixed.items() if isinstance(x, tuple)}
+    known = {name: x for name, x in fixed.items() if name not in shapes}
+    known |= _head_sizes(interface, *model, known)
+    declared = {k: x.shape or () for k, x in interface.required.items() if k not in shapes}
+    axes = {
+        (name, axis): dimension_name(name, axis, dim)
+        for name, shape in declared.items()
+        for axis, dim in enumerate(shape)
+        if not isinstance(dim, int)
+    }
+    formulas = _formulas(interface)
+    free = [dim for dim in dict.fromkeys(axes.values()) if dim not in known and dim not in formulas]
+
+    def trial(batch: int, other: int, step: int) -> dict[str, int]:
+        """Exporters often leave unnamed the axes that must agree."""
+        named = {dim for shape in declared.values() for dim in shape}
+        return {
+            dim: batch if interface.is_batch(dim) else other + step * i * (dim in named)
+            for i, dim in enumerate(free)
+        }
+
+    trials = [trial(2, 3, 2), trial(1, 1, 0), trial(1, _IMAGE_SIDE, 0)]
+    trials += [trial(3, 4, 0) | {dim: 0} for dim in free[:_MOST_EMPTIED]]
+    distinct = {tuple(each.values()): each for each in trials}.values()
+    for number, sizes in enumerate(distinct):
+        sizes |= known | implied_sizes(interface, sizes | known)
+        given = shapes | {
+            name: tuple(sizes.get(axes.get((name, i), ""), dim) for i, dim in enumerate(shape))
+            for name, shape in declared.items()
+            if shape and interface.declared[name].kind == "tensor"
+        }
+        inputs, _ = complete(interface, given, {}, seed + number)
+        yield {name: _varied(name, data, number) for name, data in inputs.items()}
+
+
+def _varied(name: str, data: Any, number: int) -> Any:
+    """A flag takes both values in turn, and a mask's later rows begin with padding."""
+    if getattr(data, "dtype", None) == np.bool_ and data.size == 1:
+        return np.full_like(data, number % 2 == 0)
+    if name.endswith("attention_mask") and np.ndim(data) == 2 and data.shape[1] > 1:
+        data[1:, 0] = 0
+    return data
 
 
 def implied_sizes(interface: Interface, known: Mapping[str, int]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from jaxgraph.converters.export.saving import WrittenModel
 from jaxgraph.converters.export.sizes import write_sizes
 from jaxgraph.converters.export.writer import Writer
 from jaxgraph.converters.importing.registry import find_schema
-from jaxgraph.converters.reading.lineage import omit_evident, write_ledger
+from jaxgraph.converters.reading.lineage import write_short_ledger
 from jaxgraph.converters.reading.source import walk
 from jaxgraph.converters.reading.tensors import domain_name, opset_versions
 from jaxgraph.errors import Error, did_you_mean
@@ -52,7 +52,7 @@ class OpenExport:
     def __init__(
         self,
         compiler: Compiler,
-        dims: Mapping[str, int],
+        dims: Mapping[str, int | range],
         runtime: str | None,
         opset: int | None,
         options: Mapping[str, Any],
@@ -69,7 +69,7 @@ class OpenExport:
         self.runtime, self.precision = runtime, self._options.precision
         self.opset = self._checked_opset(opset)
         self.sizes = self._checked_sizes(dims, shapes or {})
-        self._shapes = shapes or {}
+        self.shapes = dict(shapes or {})
         self._defaults = defaults_of(self._source)
         self.applications: list[Application] = []  # of the rules, in the last `write`
         self.lacks_fused_ops = False
@@ -93,7 +93,7 @@ class OpenExport:
         return opset
 
     def _checked_sizes(
-        self, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+        self, dims: Mapping[str, int | range], shapes: Mapping[str, Sequence[int]]
     ) -> dict[str, int]:
         for name, size in dims.items() if isinstance(dims, Mapping) else ():
             if isinstance(size, range):
@@ -130,8 +130,8 @@ class OpenExport:
         model.graph.input.extend(inputs)
         for each in (*model.graph.input, *model.graph.output, *model.graph.value_info):
             tensor = each.type.tensor_type
-            if each.name in self._shapes:
-                fixed = helper.make_tensor_type_proto(tensor.elem_type, self._shapes[each.name])
+            if each.name in self.shapes:
+                fixed = helper.make_tensor_type_proto(tensor.elem_type, self.shapes[each.name])
                 each.type.CopyFrom(fixed)
             for dim in tensor.shape.dim:
                 if dim.dim_param in self.sizes:
@@ -171,13 +171,11 @@ class OpenExport:
         own = [*source.producers(), *source.graph.constants]
         writer = Writer(self.opset, ledger.origins, interface_names(source), own, lists_types=False)
         self._write_graph(writer, graph, model.graph)
-        nodes = list(_node_protos(model.graph))
+        nodes = list(node_protos(model.graph))
         notes = {node.id: node.notes for node in walk(source.graph.nodes) if node.notes}
         for node in nodes:
             node.MergeFromString(notes.get(node.name, b""))
-        omit_evident(nodes, ledger)
-        if ledger.origins:
-            write_ledger(model, ledger)
+        write_short_ledger(model, ledger)
         self._write_opsets(model, writer.opsets, nodes)
         model.functions.extend(source.functions)
         # Only what no runtime could infer keeps its `value_info`.
@@ -201,7 +199,7 @@ class OpenExport:
             if writer.names[value] != name:
                 symbols = [producers[name]] if name in producers else []
                 writer.add(into, "Identity", [writer.names[value]], [name], symbols)
-        for info in into.output if self.sizes or self._shapes else ():
+        for info in into.output if self.sizes or self.shapes else ():
             dims, shape = info.type.tensor_type.shape.dim, results[info.name].shape
             for dim, size in zip(dims, shape, strict=True) if len(dims) == len(shape) else ():
                 if not is_open(size):
@@ -233,12 +231,12 @@ def _all_as_written(graph: Graph) -> Iterator[None]:
         yield
 
 
-def _node_protos(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def node_protos(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _node_protos(attribute.g)
+                yield from node_protos(attribute.g)
 
 
 def _is_foreign(node: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:

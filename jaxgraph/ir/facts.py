@@ -64,6 +64,8 @@ class Facts(Dimensions):
         return Dim(self, polynomial, 1)
 
     def assume_equal(self, a: int, b: int) -> None:
+        for size, other in (a, b), (b, a):
+            self.assume_at_least(size, max(self.bounds(other)[0], 0))  # type: ignore[arg-type]
         if is_open(zero := a - b):
             self._unsolved.append(zero)
             while any(map(self._eliminate, self._unsolved[::-1])):

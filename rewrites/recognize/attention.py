@@ -143,7 +143,7 @@ def _heads_per_group(product: Node) -> int:
     left, right = (value.shape[:-2] for value in product.inputs)
     if len(left) not in (1, 2) or right not in (left, (*left[:-1], 1)):
         return 0
-    return math.prod(left) // math.prod(right)
+    return 1 if left == right else left[-1]
 
 
 def _unscaled(value: Value, context: RuleContext) -> tuple[Value, float]:

@@ -1,0 +1,1 @@
+"""Checks an exported model against its original."""
