@@ -70,10 +70,18 @@ def inferred(
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         types = {}
     protos = [types.get(name, onnx.TypeProto()) for name in proto.output if name]
-    for each in protos if node.attrs.get("ceil_mode") else ():
-        for dim in each.tensor_type.shape.dim[2:]:  # runtimes count a pool's last window otherwise
+    for each in protos if has_disputed_windows(node) else ():
+        for dim in each.tensor_type.shape.dim[2:]:
             dim.Clear()
     return protos
+
+
+def has_disputed_windows(node: SourceNode) -> bool:
+    """Whether runtimes and versions of the spec differ in how many windows a pool has."""
+    is_padded = node.attrs.get("auto_pad", "").startswith("SAME") and node.op_type.endswith("Pool")
+    return bool(node.attrs.get("ceil_mode")) or (
+        is_padded and max(node.attrs.get("dilations", [1])) > 1
+    )
 
 
 def _fixed_part(proto: onnx.TypeProto) -> onnx.TypeProto:

@@ -28,6 +28,7 @@ from jaxgraph.converters.export.registry import (
     sizes_as_written,
     spelling,
 )
+from jaxgraph.converters.export.type_hints import with_hints
 from jaxgraph.converters.export.value_types import from_proto, is_numeric
 from jaxgraph.converters.importing.byte_limit import ByteLimit
 from jaxgraph.converters.importing.context import Context, Inline, NeedsHost, NeedsValue
@@ -55,6 +56,7 @@ from jaxgraph.ops.open_shapes import has_dims
 FIRST_BROADCASTING_OPSET = 7  # for a file of an older one, every node is kept
 _FIRST_OPSET_FOR_SIZES = 9  # it has Where
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+_INTERCHANGEABLE = ("ConstantOfShape", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _NEVER_FOLDED = ("DequantizeLinear", "QuantizeLinear")  # they tell a runtime what to fuse
 
 
@@ -103,6 +105,7 @@ class _GraphImporter(Importer):
         self.graph._dimensions = self._facts = Facts()
         self.byte_limit = _OpenByteLimit(self.dialect.limits)
         self._whole, self._target = whole, whole.target
+        self._declared = whole.declared
         self._anchors: dict[Hashable, Value] = {}
         # Equal computations have one number, so that their unknown sizes are the same variables.
         self._numbers: dict[Value, Hashable] = {}
@@ -126,6 +129,7 @@ class _GraphImporter(Importer):
         self.bind(name, self.graph.add_input(type))
 
     def run(self, source: SourceGraph) -> Graph:
+        self._declared = with_hints(source, self._whole.declared)
         needed = pruned(source, source.outputs).nodes
         self._leave_out(set(source.nodes).difference(needed), source.nodes)
         self.convert_all(needed)
@@ -204,6 +208,7 @@ class _GraphImporter(Importer):
             opset < _FIRST_OPSET_FOR_SIZES and is_open and node.op_type in ("Shape", "Size")
         )
         is_structural = self.dialect.converter(node).structural or self._is_custom(node)
+        is_barred |= kept_types.has_disputed_windows(node)
         if is_barred or is_structural or not all(map(is_numeric, given)):
             return None
         try:
@@ -231,7 +236,7 @@ class _GraphImporter(Importer):
         if any(value.dtype.name not in COMMON_TYPES for value in (*node.inputs, *node.outputs)):
             return node.op in ("reshape", "transpose") and self._spelling(node) is not None
         ops = self._spelling(node) or ()
-        return ops == [c.source.op_type] or (len(ops) == 1 and node.op in ("reshape", "broadcast"))
+        return ops == [c.source.op_type] or (len(ops) == 1 and c.source.op_type in _INTERCHANGEABLE)
 
     def _spelling(self, node: Node) -> list[str] | None:
         ops = spelling(node, Target(self._target.opset))
@@ -294,7 +299,7 @@ class _GraphImporter(Importer):
         elif results:
             types = [value.type for value in results]
         else:
-            protos = kept_types.inferred(source, inputs, self.known, self._whole.declared)
+            protos = kept_types.inferred(source, inputs, self.known, self._declared)
             types = kept_types.with_sizes(protos, operands, unknown)
         op = RANDOM_ONNX if _may_be_random(source) else ONNX
         node = keeper.node(op, operands, attrs, types, bodies=bodies)

@@ -6,6 +6,7 @@ ONNX node as it is, and tells only the shape of its result.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 from jaxgraph.converters.importing.context import Context, NeedsValue
 from jaxgraph.converters.importing.registry import CONVERTERS, Converter
 from jaxgraph.converters.ops import convolution, linalg, shape
-from jaxgraph.ir.dims import broadcast_shapes, is_open, same
+from jaxgraph.ir.dims import broadcast_shapes, is_open, same, variables_in
 from jaxgraph.ir.facts import Facts, Undecided
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import TensorType
@@ -62,16 +63,30 @@ def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value |
         sizes.append(size)
     c.require(len(rest) < 2, "its shape has several -1")
     if rest and not copying:
-        others = math.prod(size for axis, size in enumerate(sizes) if axis not in rest)
-        c.require(not same(others, 0), "the -1 has no value")
-        sizes[rest[0]] = facts.quotient(x.type.size, others)
+        others = [size for axis, size in enumerate(sizes) if axis not in rest]
+        if (missing := _missing_size(c, x, others, bool(allowzero))) is None:
+            return Kept(x.dtype, [None if i in rest else n for i, n in enumerate(sizes)])
+        sizes[rest[0]] = missing
     if not copying:
         facts.assume_equal(math.prod(sizes), x.type.size)
         return c.node("reshape", [x], {"shape": tuple(sizes)}, [TensorType(x.dtype, sizes)]).output
     # If the sizes multiply to the tensor's, a 0 that copies is refused unless a second size is 0.
-    if not rest and same(math.prod(sizes), x.type.size):
+    shares = (variables_in(a) & variables_in(b) for a, b in itertools.combinations(sizes, 2))
+    if not rest and same(math.prod(sizes), x.type.size) and not any(shares):
         return Kept(x.dtype, sizes)
     return Kept(x.dtype, [None if i in (*copying, *rest) else n for i, n in enumerate(sizes)])
+
+
+def _missing_size(c: Context, x: Value, others: list[int], allows_zero: bool) -> int | None:
+    """What a -1 stands for. With `allowzero`, ONNX Runtime leaves the zeros out of both sides."""
+    facts, product = facts_of(c), math.prod(others)
+    c.require(not same(product, 0), "the -1 has no value")
+    if not allows_zero or facts.is_positive(product):
+        return facts.quotient(x.type.size, product)
+    if sorted(map(repr, filter(is_open, others))) != sorted(map(repr, filter(is_open, x.shape))):
+        return None
+    fixed, given = (math.prod(n for n in each if not is_open(n)) for each in (x.shape, others))
+    return fixed // given
 
 
 def is_plain_reshape(node: Node, facts: Facts) -> bool:

@@ -66,11 +66,15 @@ def in_opset(node: Node, opset: int) -> Sequence[onnx.NodeProto]:
     for prefix, names in (("in", proto.input), ("out", proto.output)):
         for number, position in enumerate([i for i, name in enumerate(names) if name]):
             names[position] = f"{prefix}{number}"
-    # An op without a schema is a runtime's own. Control flow has only gained types since opset 9.
-    is_own = proto.domain or not _version(proto.op_type, call.opset)
-    is_control = node.bodies and _version(proto.op_type, opset) and min(call.opset, opset) >= 9
-    if is_own or is_control or is_unchanged(proto.op_type, call.opset, opset):
+    is_own = proto.domain or not _version(proto.op_type, call.opset)  # a runtime's or the user's
+    if is_own or is_unchanged(proto.op_type, call.opset, opset):
         return [proto]
+    if node.bodies:  # control flow has only gained types, but for Scan, which lost its batch axis
+        if _version(proto.op_type, opset) and (
+            proto.op_type != "Scan" or min(call.opset, opset) > 8
+        ):
+            return [proto]
+        raise Error(f"opset {opset} cannot hold the {proto.op_type} at {list(node.symbols)}")
     try:
         return _converted(node, proto, call.opset, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, Error) as error:

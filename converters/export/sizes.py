@@ -18,7 +18,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from jaxgraph.converters.export.registry import Emitter, Target
 from jaxgraph.ir import polynomials
-from jaxgraph.ir.dims import is_open, same, variables_in
+from jaxgraph.ir.dims import is_open, open_polynomial, same, variables_in
 from jaxgraph.ir.edit import replace, sweep
 from jaxgraph.ir.facts import Facts
 from jaxgraph.ir.graph import Graph, Node, Value
@@ -35,8 +35,8 @@ def write_sizes(graph: Graph, target: Target, own_outputs: int) -> None:
     born = {
         index: value
         for value in reversed([*graph.inputs, *anchors])
-        for size in filter(is_open, value.shape)
-        if (index := polynomials.lone_atom(size.polynomial)) is not None  # type: ignore[attr-defined]
+        for size in value.shape
+        if (index := polynomials.lone_atom(open_polynomial(size) or ())) is not None
     }
     graph.outputs = graph.outputs[:own_outputs]
     writer = _SizeWriter(facts)
@@ -96,14 +96,19 @@ class _SizeWriter:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         self._sources = collections.defaultdict[Polynomial, list[tuple[Value, int]]](list)
+        self._totals: dict[
+            Polynomial, Value
+        ] = {}  # the graph's inputs, by their number of elements
         self._chosen: dict[Polynomial, tuple[Value, int]] = {}
         self.made: dict[Hashable, Value] = {}
 
     def note(self, values: Sequence[Value]) -> None:
         for value in values:
+            if value.producer is None and (total := open_polynomial(value.type.size)):
+                self._totals.setdefault(total, value)
             for axis, size in enumerate(value.shape):
-                if is_open(size):
-                    self._sources[size.polynomial].append((value, axis))  # type: ignore[attr-defined]
+                if polynomial := open_polynomial(size):
+                    self._sources[polynomial].append((value, axis))
 
     @_once
     def tensor(self, values: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype) -> Value:
@@ -173,6 +178,9 @@ class _SizeWriter:
             return e.onnx(
                 "Gather", self._piece(x, 0, x.rank), e.literal(axis, np.int64), result=type
             )
+
+        if type is _SCALAR and (whole := self._totals.get(size.polynomial)):
+            return e.onnx("Size", whole, result=type)
 
         def apply(op_type: str, *operands: Any) -> Value:
             values = (x if isinstance(x, Value) else self._element(x, type) for x in operands)

@@ -8,7 +8,7 @@ import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from jaxgraph.converters.export.registry import Emitter, Ints, Pads, exports
-from jaxgraph.ir.dims import is_open
+from jaxgraph.ir.dims import is_open, same
 from jaxgraph.ir.graph import Value
 from jaxgraph.ir.types import TensorType
 
@@ -86,9 +86,7 @@ def transpose(e: Emitter, x: Value, *, perm: Ints) -> Value:
 @exports("broadcast")
 def broadcast(e: Emitter, x: Value, *, shape: Ints) -> Value:
     own = (1,) * (len(shape) - x.rank) + x.shape
-    wanted = [
-        1 if is_open(old) and old == new else new for old, new in zip(own, shape, strict=True)
-    ]
+    wanted = [1 if same(old, new) else new for old, new in zip(own, shape, strict=True)]
     return e.onnx("Expand", x, wanted)
 
 

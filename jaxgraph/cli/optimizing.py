@@ -110,7 +110,9 @@ def _advice(export: OpenExport, counts: Counts, request: Callable[[int], OpenExp
         saved = counts.total() - _counts(request(FUSED_OPSET).write()).total()
     except Error:  # that opset cannot hold the model
         return []
-    advice = f"With --opset {FUSED_OPSET}, which has more fused ops, it would have {saved} nodes fewer."
+    advice = (
+        f"With --opset {FUSED_OPSET}, which has more fused ops, it would have {saved} nodes fewer."
+    )
     return [advice] if saved > 0 else []
 
 

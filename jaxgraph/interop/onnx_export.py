@@ -76,7 +76,7 @@ def export(
     write_ledger(model, ledger)
 
     weights = set_small_aside(model, writer, defaults | stage.strings)
-    _check(model, weights)
+    require_valid(model, weights)
     return saving.WrittenModel(model, weights).finish(target, source.files)
 
 
@@ -176,7 +176,7 @@ def _parents_first(origins: Mapping[str, Origin]) -> dict[str, Origin]:
     return ordered
 
 
-def _check(model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
+def require_valid(model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
     """With inputs in place of the weights, whose content the checker would only copy."""
     inputs, count = model.graph.input, len(model.graph.input)
     listed = {each.name for each in inputs}

@@ -28,6 +28,7 @@ from jaxgraph.interop.onnx_export import (
     FIRST_IR_WITH_DEFAULTS,
     defaults_of,
     interface_names,
+    require_valid,
     set_small_aside,
     whole_ledger,
 )
@@ -185,7 +186,10 @@ class OpenExport:
         model.graph.value_info.extend(infos)
         read = {name for node in nodes for name in node.input}
         writer.constants = {x: name for x, name in writer.constants.items() if name in read}
-        return WrittenModel(model, set_small_aside(model, writer, self._defaults))
+        weights = set_small_aside(model, writer, self._defaults)
+        if self.opset < opset_versions(source.header.opset_import).get("", 0):
+            require_valid(model, weights)  # an older opset may lack a type
+        return WrittenModel(model, weights)
 
     def _write_graph(self, writer: Writer, graph: Graph, into: onnx.GraphProto) -> None:
         writer.names.update(zip(graph.inputs, (each.name for each in into.input), strict=True))

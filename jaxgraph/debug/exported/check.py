@@ -99,7 +99,9 @@ class _Trial:
         is_random = any(map(ort_process.is_drawing, ops))
         # A rounding error can move a quantized activation by a whole step.
         is_quantized = any("Quantize" in op or "NBits" in op for op in ops)
-        self.floor = tolerance.QUANTIZED if is_quantized else _FLOORS.get(export.precision or "", _FLOOR)
+        self.floor = (
+            tolerance.QUANTIZED if is_quantized else _FLOORS.get(export.precision or "", _FLOOR)
+        )
         self.export, self.name, self.scratch = export, name, folder / "optimized.onnx"
         self.run = lambda path: runtime(path, feeds, is_random)
         outcomes = self.run(compiler.source.path or _saved(compiler, folder))
