@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from jaxgraph.converters.export.registry import Emitter, Target
+from jaxgraph.converters.export.registry import Emitter, Target, kept
 from jaxgraph.ir import polynomials
 from jaxgraph.ir.dims import is_open, open_polynomial, same, variables_in
 from jaxgraph.ir.edit import replace, sweep
@@ -45,15 +45,7 @@ def write_sizes(graph: Graph, target: Target, own_outputs: int) -> None:
         for node in list(_in_order(graph, born)):
             if node.op == "sizes":
                 writer.e = e = Emitter(node, target)
-                replace(
-                    e,
-                    {
-                        node.output: writer.tensor(
-                            node.attrs["values"], node.output.shape, node.output.dtype
-                        )
-                    },
-                    rule="export",
-                )
+                replace(e, {node.output: writer.write(node)}, rule="export")
             else:
                 writer.note(node.outputs)
     sweep(list(graph), "dead", "export")
@@ -77,6 +69,11 @@ def _in_order(graph: Graph, born: dict[int, Value]) -> Iterator[Node]:
         elif stack.pop() not in placed:
             placed.add(node)
             yield node
+
+
+def _cuts_table(node: Node) -> bool:
+    """Runtimes know a position embedding by Slice(table, Unsqueeze(Gather(Shape(ids))))."""
+    return bool(node.outputs and kept(node.outputs[0], "Slice") and node.inputs[0].constant)
 
 
 def _once(method: Callable[..., Value]) -> Callable[..., Value]:
@@ -109,6 +106,12 @@ class _SizeWriter:
             for axis, size in enumerate(value.shape):
                 if polynomial := open_polynomial(size):
                     self._sources[polynomial].append((value, axis))
+
+    def write(self, sizes: Node) -> Value:
+        values, result = sizes.attrs["values"], sizes.output
+        if result.type == _VECTOR and any(map(_cuts_table, result.users)):
+            return self.e.onnx("Unsqueeze", self._element(values[0], _SCALAR), [0])
+        return self.tensor(values, result.shape, result.dtype)
 
     @_once
     def tensor(self, values: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype) -> Value:
