@@ -55,10 +55,10 @@ test-models: $(FULL) models
 	$(OPTIMUM_VENV)/bin/python -m benchmarks.optimum_generate
 
 benchmark: $(FULL) models
-	$(BIN)/pip $(INSTALL) openvino
+	$(BIN)/pip $(INSTALL) openvino onnxslim onnxsim onnxscript
 	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" \
 		buckets index_checks dots startup symbols scale growth load debugging explorer \
-		decoding op_families quantization_errors restart trees tuning token_kernels; do \
+		optimizers decoding op_families quantization_errors restart trees tuning token_kernels; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
 
 $(BIN)/python:

@@ -62,9 +62,13 @@ def oracle(model, feed):
     return reference_session(model)(feed)
 
 
-def reference_session(model):
-    """A function from inputs to outputs. `model` is a message or a path."""
+def reference_session(model, trusts_names=True):
+    """A function from inputs to outputs. `model` is a message or a path.
+
+    ONNX Runtime reuses a buffer for a tensor whose dimensions have the same names.
+    """
     options = onnxruntime.SessionOptions()
+    options.enable_mem_reuse = trusts_names
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model

@@ -234,12 +234,10 @@ def test_a_command_that_shows_no_hlo_compiles_none(arguments, tmp_path):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("optimize sum.onnx -o out --precision float16", "precision 'float16'"),
-        ("optimize sum.onnx -o out --precision bfloat16", "precision 'bfloat16'"),
         ("optimize sum.onnx -o out --target h100", "--target does not apply"),
         ("optimize sum.onnx -o out --keep-float32 sum", "--keep-float32 does not apply"),
         ("optimize sum.onnx -o out --tune", "--tune does not apply"),
-        ("optimize sum.onnx -o out --seed 1", "--seed does not apply"),
+        ("optimize sum.onnx -o out --seed 1 --no-check", "--seed does not apply"),
         ("optimize sum.onnx -o out --dump-to out", "--dump-to does not apply"),
         ("optimize sum.onnx -o out --cache-dir out", "--cache-dir does not apply"),
         ("show sum.onnx onnx --no-optimize", "--no-optimize does not apply"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from jaxgraph.converters.export.layers import swapped
@@ -85,7 +87,7 @@ def attention(
     is_filled = all(map(e.is_positive, (*q.shape, *k.shape)))
     if _has_fused_op(e, q) and masks_alike and is_filled and scale > 0 and softcap >= 0:
         mask = bias and full_mask(e, bias, q.shape[2], k.shape[2])
-        attrs = {"scale": float(scale), "softcap": float(softcap) or None}
+        attrs: dict[str, Any] = {"scale": float(scale), "softcap": float(softcap) or None}
         y = e.onnx("Attention", q, k, v, mask, **attrs)
         return without_nans(e, y) if zero_nan_rows else y
 
@@ -128,7 +130,7 @@ def rotary(e: Emitter, x: Value, cos: Value, sin: Value, *, interleaved: bool) -
     *leading, size = x.shape
     pairs, last = cos.shape[-1], x.rank - 1
     if _has_fused_op(e, x) and (tables := rotary_tables(e, x, cos, sin)):
-        attrs = {"interleaved": int(interleaved), "rotary_embedding_dim": 2 * pairs}
+        attrs: dict[str, Any] = {"interleaved": int(interleaved), "rotary_embedding_dim": 2 * pairs}
         return e.onnx("RotaryEmbedding", x, *tables, result=x.type, **attrs)
 
     def part(start: int, stop: int, step: int = 1) -> Value:

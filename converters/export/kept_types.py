@@ -106,7 +106,10 @@ def of_control_flow(
     if kind == "If":
         protos = [_either(*pair) for pair in zip(*returned, strict=True)]
     elif kind == "Loop":
-        states = [_either(*pair, sizes_last=False) for pair in zip(inputs[2:], returned[0][1:])]
+        states = [
+            _either(*pair, sizes_last=False)
+            for pair in zip(inputs[2:], returned[0][1:], strict=False)
+        ]
         protos = [*states, *map(_stacked, returned[0][1 + len(states) :])]
     elif kind == "Scan" and node.opset >= 9:
         count = len(inputs) - node.attrs["num_scan_inputs"]

@@ -19,7 +19,7 @@ def hides_with_infinity(bias: Value) -> bool:
 
 
 def is_causal(bias: Value, past: int, keys: int) -> bool:
-    """Whether it is -inf wherever the key comes after the query, which has `past` keys before it."""
+    """Whether it is -inf for each key after the query. `past` keys come before the first query."""
     if (choice := _choice(bias)) is None or not hides_with_infinity(bias):
         return False
     condition, _, otherwise = choice.inputs

@@ -8,7 +8,6 @@ rules work. What ONNX cannot infer of its results' sizes are new variables.
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,15 +16,13 @@ import onnx
 
 from jaxgraph.converters.export import kept_types
 from jaxgraph.converters.export.opaque import COMMON_TYPES
-from jaxgraph.converters.export.open_ops import OPEN_CONVERTERS, Kept, is_plain_reshape
+from jaxgraph.converters.export.open_ops import OPEN_CONVERTERS, Kept
 from jaxgraph.converters.export.opsets import in_opset, is_unchanged
 from jaxgraph.converters.export.registry import (
     ONNX,
     RANDOM_ONNX,
     Call,
     Target,
-    kept,
-    sizes_as_written,
     spelling,
 )
 from jaxgraph.converters.export.type_hints import with_hints
@@ -44,8 +41,8 @@ from jaxgraph.converters.reading.source import SourceGraph, SourceNode, pruned, 
 from jaxgraph.errors import Error
 from jaxgraph.ir import dims
 from jaxgraph.ir.builder import NodeBuilder
-from jaxgraph.ir.constants import Constant, Initializer
-from jaxgraph.ir.edit import replace, sweep
+from jaxgraph.ir.constants import Constant, Initializer, Literal
+from jaxgraph.ir.edit import sweep
 from jaxgraph.ir.facts import Facts
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.ledger import Ledger
@@ -79,33 +76,50 @@ class _OpenContext(Context):
             super().require_room(subject, shape, dtype)
 
 
-@dataclasses.dataclass
 class OpenImport:
     """What the graphs of one model share."""
 
-    dialect: ConverterTable
-    target: Target
-    declared: Mapping[str, onnx.TypeProto]  # the model's `value_info`
-    ledger: Ledger = dataclasses.field(default_factory=Ledger)
-    # A graph has further outputs after its own: the tensors that its variables are read from.
-    own_outputs: dict[Graph, int] = dataclasses.field(default_factory=dict)
+    def __init__(
+        self, dialect: ConverterTable, target: Target, declared: Mapping[str, onnx.TypeProto]
+    ) -> None:
+        self.dialect, self.target, self.declared = dialect, target, declared
+        self.facts = collections.defaultdict[SourceGraph, Facts](Facts)
 
     def main_graph(self, source: SourceGraph, inputs: Mapping[str, onnx.TypeProto]) -> Graph:
-        importer = _GraphImporter(
-            self, {k: v for k, v in source.constants.items() if k not in inputs}
-        )
+        """A later node may settle what an earlier one asked, such as that a height is at least 1.
+
+        So if shape arithmetic stays, the model is imported again with all that was learnt.
+        """
+        graph = self._attempt(source, inputs)
+        return self._attempt(source, inputs) if any(map(_is_unsettled, graph.walk())) else graph
+
+    def _attempt(self, source: SourceGraph, inputs: Mapping[str, onnx.TypeProto]) -> Graph:
+        self.ledger = Ledger()
+        # A graph has further outputs after its own: the tensors that its variables are read from.
+        self.own_outputs: dict[Graph, int] = {}
+        constants = {name: x for name, x in source.constants.items() if name not in inputs}
+        importer = _GraphImporter(self, source, constants)
         for name, type in inputs.items():
             importer.add_input(name, type)
-        return importer.run(source)
+        return importer.run()
+
+
+def _is_unsettled(node: Node) -> bool:
+    reads_sizes = any(each.op == "sizes" for each in node.producers)
+    op_type = node.attrs["call"].proto.op_type if "call" in node.attrs else node.op
+    return reads_sizes and op_type not in ("Pad", "Range", "Slice")
 
 
 class _GraphImporter(Importer):
-    def __init__(self, whole: OpenImport, constants: Mapping[str, Constant | np.ndarray]) -> None:
+    def __init__(
+        self, whole: OpenImport, source: SourceGraph, constants: Mapping[str, Constant | np.ndarray]
+    ) -> None:
         super().__init__(Graph(whole.ledger), _Converters(whole.dialect.limits), constants)
-        self.graph._dimensions = self._facts = Facts()
+        self.graph._dimensions = self._facts = whole.facts[source]
+        self._source = source
         self.byte_limit = _OpenByteLimit(self.dialect.limits)
         self._whole, self._target = whole, whole.target
-        self._declared = whole.declared
+        self._declared = with_hints(source, whole.declared)
         self._anchors: dict[Hashable, Value] = {}
         # Equal computations have one number, so that their unknown sizes are the same variables.
         self._numbers: dict[Value, Hashable] = {}
@@ -128,8 +142,8 @@ class _GraphImporter(Importer):
             type = TensorType(type.dtype, map(inner, type.shape))
         self.bind(name, self.graph.add_input(type))
 
-    def run(self, source: SourceGraph) -> Graph:
-        self._declared = with_hints(source, self._whole.declared)
+    def run(self) -> Graph:
+        source = self._source
         needed = pruned(source, source.outputs).nodes
         self._leave_out(set(source.nodes).difference(needed), source.nodes)
         self.convert_all(needed)
@@ -162,8 +176,8 @@ class _GraphImporter(Importer):
         return []
 
     def _value(self, name: str) -> Value:
-        if name not in self.items and isinstance(strings := self.constants[name], np.ndarray):
-            self.bind(name, self._reader.constant(Initializer(name, strings)))
+        if name not in self.items:
+            self.constants[name] = _as_rules_see_it(name, self.constants[name])
         value = self.read(name)
         assert isinstance(value, Value)
         return value
@@ -176,7 +190,8 @@ class _GraphImporter(Importer):
 
     def _taken_branch(self, node: SourceNode, inputs: list[Value | None]) -> list[SourceNode]:
         """The nodes that stand for an If whose condition is known."""
-        if (node.domain, node.op_type) != ("", "If") or inputs[0] not in self.known:
+        is_if = (node.domain, node.op_type) == ("", "If")
+        if not (is_if and inputs[0] and inputs[0] in self.known):
             return []
         inlined = CONVERTERS["", "If"].function(_OpenContext(self, node), inputs[0], **node.attrs)
         self.depart(node, "inlined")
@@ -281,7 +296,7 @@ class _GraphImporter(Importer):
         bodies, born = [], collections.defaultdict[int, list[Hashable]](list)
 
         def unknown(output: int, axis: int) -> int:
-            born[output].append(key := (computation, output, axis))
+            born[output].append(key := (self.graph, computation, output, axis))
             return self._facts.variable(key)
 
         if source.subgraphs:
@@ -312,13 +327,13 @@ class _GraphImporter(Importer):
     def _body(self, source: SourceGraph, captured: list[str]) -> Graph:
         outer = {name: self.as_constant(name) for name in source.captures}
         constants = {name: each for name, each in outer.items() if each is not None}
-        importer = _GraphImporter(self._whole, constants | dict(source.constants))
+        importer = _GraphImporter(self._whole, source, constants | dict(source.constants))
         for name, declared in source.inputs.items():
             if name not in source.constants:
                 importer.add_input(name, kept_types.of_body_input(declared))
         for name in captured:
             importer.capture(name, self._value(name), self._facts)
-        return importer.run(source)
+        return importer.run()
 
     def _apply_facts(self) -> None:
         """A later node may have fixed a size that an earlier one had open."""
@@ -329,18 +344,18 @@ class _GraphImporter(Importer):
         for value in values:
             if isinstance(value.type, TensorType):
                 value.type = TensorType(value.dtype, value.shape)
-        for node in [value.producer for value in values if kept(value, "Reshape")]:
-            if node and is_numeric(node.inputs[0]) and is_plain_reshape(node, self._facts):
-                builder, attrs = NodeBuilder(self.graph), {"shape": node.output.shape}
-                plain = builder.node(
-                    "reshape", node.inputs[:1], attrs, [node.output.type], like=node
-                )
-                if self._spelling(plain) is None:
-                    builder.abandon()
-                    continue
-                with sizes_as_written(self.graph):
-                    replace(builder, {node.output: plain.output})
-                self.graph.ledger.applications.pop()  # it was no rule's work
+
+
+def _as_rules_see_it(name: str, constant: Constant | np.ndarray) -> Constant:
+    """A file's weights are final, so a rule may read a bias of zeros or a gain of ones."""
+    if isinstance(constant, np.ndarray):  # of strings
+        return Initializer(name, constant)
+    if isinstance(constant, Initializer) and constant.type.is_float and constant.type.rank < 4:
+        array = constant.array
+        is_vector = array.size == max(array.shape, default=1)
+        if is_vector and array.flat[0] in (0, 1) and (array == array.flat[0]).all():
+            return Literal(array)
+    return constant
 
 
 def _computing(c: Context, results: Iterable[Value | None]) -> list[Node]:

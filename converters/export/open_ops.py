@@ -15,11 +15,10 @@ import numpy as np
 
 from jaxgraph.converters.importing.context import Context, NeedsValue
 from jaxgraph.converters.importing.registry import CONVERTERS, Converter
-from jaxgraph.converters.ops import convolution, linalg, shape
+from jaxgraph.converters.ops import convolution, elementwise, linalg, shape
 from jaxgraph.ir.dims import broadcast_shapes, is_open, same, variables_in
 from jaxgraph.ir.facts import Facts, Undecided
-from jaxgraph.ir.graph import Node, Value
-from jaxgraph.ir.types import TensorType
+from jaxgraph.ir.graph import Value
 
 Ints = Value | Sequence[int]
 
@@ -61,6 +60,10 @@ def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value |
         elif not allowzero and is_open(size) and not facts.vanishes_with(size, x.shape[axis]):
             copying.append(axis)
         sizes.append(size)
+    if len(copying) == 1 and not rest and same(math.prod(sizes), x.type.size):
+        copied = [x.shape[i] if i in copying else size for i, size in enumerate(sizes)]
+        if facts.is_positive(math.prod(copied)):  # an empty tensor would not fill that shape
+            facts.assume_at_least(sizes[copying.pop()], 1)
     c.require(len(rest) < 2, "its shape has several -1")
     if rest and not copying:
         others = [size for axis, size in enumerate(sizes) if axis not in rest]
@@ -69,7 +72,8 @@ def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value |
         sizes[rest[0]] = missing
     if not copying:
         facts.assume_equal(math.prod(sizes), x.type.size)
-        return c.node("reshape", [x], {"shape": tuple(sizes)}, [TensorType(x.dtype, sizes)]).output
+        with facts.structurally():  # the op would ask again whether the sizes agree
+            return c.reshape(x, shape=sizes)
     # If the sizes multiply to the tensor's, a 0 that copies is refused unless a second size is 0.
     shares = (variables_in(a) & variables_in(b) for a, b in itertools.combinations(sizes, 2))
     if not rest and same(math.prod(sizes), x.type.size) and not any(shares):
@@ -89,18 +93,6 @@ def _missing_size(c: Context, x: Value, others: list[int], allows_zero: bool) ->
     return fixed // given
 
 
-def is_plain_reshape(node: Node, facts: Facts) -> bool:
-    """Whether later nodes have shown of a kept Reshape that no size in its shape copies another."""
-    x, target = node.inputs[0], node.inputs[-1].producer
-    if (
-        target is None
-        or target.op != "sizes"
-        or not same(target.attrs["values"], node.output.shape)
-    ):
-        return False
-    return all(map(facts.vanishes_with, node.output.shape, x.shape))
-
-
 @_converts("Expand")
 def expand(c: Context, x: Value, shape: Value) -> Value | Kept:
     target = c.dims(shape)
@@ -109,7 +101,8 @@ def expand(c: Context, x: Value, shape: Value) -> Value | Kept:
     if any(facts_of(c).bounds(size)[0] < 0 for size in target):
         raise Undecided("whether a size is negative")
     result = broadcast_shapes(x.shape, target)
-    if all(same(old, 1) or same(old, new) for old, new in zip(x.shape[::-1], result[::-1])):
+    pairs = zip(x.shape[::-1], result[::-1], strict=False)
+    if all(same(old, 1) or same(old, new) for old, new in pairs):
         return c.broadcast(x, shape=result)
     return Kept(x.dtype, result)
 
@@ -199,6 +192,15 @@ def tile(c: Context, x: Value, repeats: Value) -> Value:
     for count in c.dims(repeats):
         facts_of(c).assume_at_least(count, 0)
     return shape.tile(c, x, repeats)
+
+
+@_converts("Div")
+def div(c: Context, a: Value, b: Value, **attrs: Any) -> Value:
+    divisors = c.importer.known.sizes(b)
+    for size in () if divisors is None or not a.type.is_integer else divisors.flat:
+        if facts_of(c).bounds(size)[0] == 0 and facts_of(c).is_positive(a.type.size):
+            facts_of(c).assume_at_least(size, 1)
+    return elementwise.binary(c, a, b, **attrs)
 
 
 @_converts("Gather")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +90,11 @@ def _with_projections(
     biases = [addend.constant if addend else zeros for _, addend in products]
     operands = [e.constant(_joined(each, early)) for each in (weights, biases)]
     mask = bias and full_mask(e, bias, x.shape[1], x.shape[1])
-    attrs = {"num_heads": q.shape[1], "scale": scale, "result": merged_type(e.root.output)}
+    attrs: dict[str, Any] = {
+        "num_heads": q.shape[1],
+        "scale": scale,
+        "result": merged_type(e.root.output),
+    }
     return e.onnx("Attention", x, *operands, None, None, mask, domain=MICROSOFT, **attrs)
 
 
@@ -107,7 +112,7 @@ def _projection(e: Emitter, heads: Value) -> tuple[Node, Value | None] | None:
 
 def _joined(parts: Sequence[Constant | None], first_factor: float) -> Constant:
     def recipe(op: str, operands: Sequence[Constant], **attrs: int) -> Constant:
-        return Recipe(op, attrs, operands, *result_types(op, attrs, [x.type for x in operands]))
+        return Recipe(op, attrs, operands, result_types(op, attrs, [x.type for x in operands])[0])
 
     first, *rest = filter(None, parts)
     if first_factor != 1:
@@ -137,7 +142,7 @@ def _multi_head(
         k, v = heads_merged(e, k), heads_merged(e, v)
     last = e.root.output.shape[3]
     result = TensorType(rows.dtype, (*rows.shape[:2], groups * last))
-    attrs = {"num_heads": groups, "scale": scale, "result": result}
+    attrs: dict[str, Any] = {"num_heads": groups, "scale": scale, "result": result}
     y = e.onnx("MultiHeadAttention", rows, k, v, None, None, mask, domain=MICROSOFT, **attrs)
     if share == 1:
         return y
@@ -185,7 +190,7 @@ def _with_cache(
         branches = [
             _branch(e, x, operands) for x in (fused, functools.partial(_appended, scale=scale))
         ]
-        attrs = {"captures": len(operands)}
+        attrs: dict[str, Any] = {"captures": len(operands)}
         y, *present = e.node("if", [is_served, *operands], attrs, types, bodies=branches).outputs
     e.also_replaced.update(zip((k, v), present, strict=True))
     return y
@@ -196,7 +201,11 @@ def _group_query(
 ) -> Sequence[Value]:
     *tensors, mask = operands
     _, groups, _, size = types[1].shape
-    attrs = {"num_heads": types[0].shape[2] // size, "kv_num_heads": groups, "scale": scale}
+    attrs: dict[str, Any] = {
+        "num_heads": types[0].shape[2] // size,
+        "kv_num_heads": groups,
+        "scale": scale,
+    }
     unused = None, None, None  # the rotary tables and the positions
     return e.onnx(
         "GroupQueryAttention", *tensors, *unused, mask, result=types, domain=MICROSOFT, **attrs

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from jaxgraph.converters.export.attention import heads_merged, heads_split, rotary_tables
@@ -36,8 +38,9 @@ def skip_norm(
     epsilon: float,
 ) -> Value | None:
     add = e.absorbed(x, "add", is_shared=True)
-    if add is None or scale is None or x.rank not in (2, 3) or list(axes) != [x.rank - 1]:
+    if add is None or x.rank not in (2, 3) or list(axes) != [x.rank - 1] or is_open(x.shape[-1]):
         return None
+    scale = scale or e.literal(np.ones(x.shape[-1], x.dtype))
     vectors = [each for each in (scale, shift) if each]
     if not has_kernels(x, *vectors) or not all(
         v.constant and v.shape == x.shape[-1:] for v in vectors
@@ -52,7 +55,7 @@ def skip_norm(
     is_centred = e.root.op == "layer_norm"
     op_type = "SkipLayerNormalization" if is_centred else "SkipSimplifiedLayerNormalization"
     operands = (term, skip, scale, shift, bias) if is_centred else (term, skip, scale, bias)
-    attrs = {"domain": MICROSOFT, "epsilon": float(epsilon)}
+    attrs: dict[str, Any] = {"domain": MICROSOFT, "epsilon": float(epsilon)}
     if len(x.uses) == 1:
         return e.onnx(op_type, *operands, **attrs)
     y, e.also_replaced[x] = e.onnx(op_type, *operands, result=[x.type, None, None, x.type], **attrs)
@@ -79,7 +82,11 @@ def rotary(e: Emitter, x: Value, cos: Value, sin: Value, *, interleaved: bool) -
         return None
     batch, heads, length, _ = x.shape
     pairs, rows = cos.shape[-1], heads_merged(e, x)
-    attrs = {"interleaved": int(interleaved), "num_heads": heads, "rotary_embedding_dim": 2 * pairs}
+    attrs: dict[str, Any] = {
+        "interleaved": int(interleaved),
+        "num_heads": heads,
+        "rotary_embedding_dim": 2 * pairs,
+    }
     if e.opset >= FUSED_OPSET:
         return heads_split(
             e, e.onnx("RotaryEmbedding", rows, *tables, result=rows.type, **attrs), heads

@@ -120,8 +120,8 @@ class Emitter(Builder):
         ]
         types = [result] if isinstance(result, TensorType) else result
         types = types or [value.type for value in self.root.outputs]
-        names = (["" if each is None else "_" for each in side] for side in (given, types))
-        proto = onnx.helper.make_node(op_type, *names, domain=domain or None, **attrs)
+        read, made = (["" if each is None else "_" for each in side] for side in (given, types))
+        proto = onnx.helper.make_node(op_type, read, made, domain=domain or None, **attrs)
         call = Call(proto, 1 if domain else self.opset)
         outputs = self.node(ONNX, operands, {"call": call}, filter(None, types)).outputs
         return outputs[0] if len(outputs) == 1 else outputs

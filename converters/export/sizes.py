@@ -195,7 +195,9 @@ class _SizeWriter:
         for known in self._sources if len(size.polynomial) > 1 else ():
             if quotient := polynomials.divide(size.polynomial, known):
                 return apply("Mul", facts.size(known), facts.size(quotient))
-        *others, (atoms, factor) = size.polynomial
+        # The last term that is taken away, else the last one.
+        atoms, factor = term = min(size.polynomial[::-1], key=lambda each: each[1] > 0)
+        others = [each for each in size.polynomial if each != term]
         last = facts.size(((atoms, abs(factor)),))
         if others:
             return apply("Add" if factor > 0 else "Sub", facts.size(tuple(others)), last)

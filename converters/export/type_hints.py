@@ -7,6 +7,7 @@ no rule could work on what follows.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -32,7 +33,9 @@ def with_hints(
         return dict(declared)
     types = {name: declared_type(proto) for name, proto in declared.items()}
     types |= zip(graph.outputs, graph.output_types, strict=True)
-    constants = {name: getattr(each, "type", each) for name, each in graph.constants.items()}
+    constants: dict[str, Any] = {
+        name: getattr(each, "type", each) for name, each in graph.constants.items()
+    }
     for node in (node for node in graph.nodes if node.op_type == "Constant"):
         if isinstance(content := node.attrs.get("value"), np.ndarray):
             constants[node.outputs[0]] = content
@@ -59,6 +62,6 @@ def _pass_back(node: SourceNode, dtypes: dict[str, np.dtype], ranks: dict[str, i
     rank = ranks.get(node.inputs[1] if node.op_type == "Conv" else node.outputs[0])
     rank = len(node.attrs["perm"]) if "perm" in node.attrs else rank
     unknown = [name for name in dict.fromkeys(operands) if name not in ranks]
-    if rank is not None and len(unknown) == 1:
-        if all(ranks[name] < max(rank, 1) for name in operands if name in ranks):
-            ranks[unknown[0]] = rank
+    known = [ranks[name] for name in operands if name in ranks]
+    if rank is not None and len(unknown) == 1 and all(each < max(rank, 1) for each in known):
+        ranks[unknown[0]] = rank

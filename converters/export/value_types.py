@@ -43,7 +43,7 @@ def type_proto(type: TensorType | OtherType) -> onnx.TypeProto:
 
 
 def declared_proto(declared: Declared) -> onnx.TypeProto:
-    element = declared.element and declared_proto(declared.element)
+    element = declared_proto(declared.element) if declared.element else None
     if element is not None and declared.kind == "map":
         return helper.make_map_type_proto(declared.key, element)
     if element is not None:

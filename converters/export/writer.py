@@ -135,7 +135,8 @@ class Writer:
         for (name, source), body in zip(node.attrs.get("subgraphs", ()), node.bodies, strict=True):
             proto = self._body(body, inputs[len(inputs) - node.attrs["captures"] :])
             declared = [type for key, type in source.inputs.items() if key not in source.constants]
-            for info, type in zip([*proto.input, *proto.output], [*declared, *source.output_types]):
+            declared += source.output_types
+            for info, type in zip([*proto.input, *proto.output], declared, strict=True):
                 info.type.CopyFrom(declared_proto(type))
             into.attribute.append(helper.make_attribute(name, proto))
 

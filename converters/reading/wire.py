@@ -65,7 +65,7 @@ def split_weights(file: BinaryIO) -> tuple[bytes, dict[int, np.ndarray]]:
 def with_weights(
     model: onnx.ModelProto, weights: Iterable[tuple[onnx.TensorProto, np.ndarray]]
 ) -> list[bytes | memoryview]:
-    """The way back: the pieces of a model's file, with these tensors and their bytes in its graph."""
+    """The pieces of a model's file, with these tensors and their bytes added to its graph."""
     graph_field, initializer_field, data_field = _PATH_TO_WEIGHTS
 
     def delimited(number: int, pieces: list[bytes | memoryview]) -> list[bytes | memoryview]:

@@ -40,13 +40,15 @@ def optimize(
     ] = None,
     check: Annotated[bool, Option(help="Run both models at several sizes first.")] = True,
 ) -> None:
-    """Write an optimized model. Its dynamic shapes stay, but for those that --dim or --shape fix."""
+    """Write an optimized model. Its dynamic shapes stay, unless --dim or --shape fixes them."""
     from jaxgraph.converters.export import saving
     from jaxgraph.converters.reading.source import walk
     from jaxgraph.interop.open_export import OpenExport
 
     unused = "target", "tune", "cache_dir", "dump_to", "dump_passes"
     settings.refuse("optimize, which writes a model for any target and compiles nothing", *unused)
+    if settings.precision in (None, "highest"):
+        settings.refuse("optimize without a half --precision", "keep_float32")
     if not check:
         settings.refuse("optimize with --no-check", "input", "seed")
     spare([output], settings.input_files)
@@ -71,7 +73,7 @@ def optimize(
     show(_table(before, after))
     old, new = (each.total() - each["Constant"] for each in (before, after))
     summary = (
-        f"Wrote {output} in opset {export.opset}: {old} nodes became {new}, not counting Constants.",
+        f"Wrote {output} in opset {export.opset}: {old} nodes became {new}, without Constants.",
         f"Its {size:,} bytes became {saving.size_on_disk(target):,}.",
     )
     show("\n".join(["", *summary, *remarks]))

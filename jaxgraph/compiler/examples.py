@@ -21,6 +21,7 @@ from jaxgraph.limits import exhaustion_as_error, require_bytes
 
 _LONGEST_FORMULA = 200  # characters, which keeps Python's parser from nesting too deeply
 _IMAGE_SIDE = 64  # which the strides of most convolutional networks divide
+_SOUND_SAMPLES = 500  # enough for one frame, and few enough for a table of positions
 _MOST_EMPTIED = 4  # dimensions
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -122,7 +123,10 @@ def at_several_sizes(
             for i, dim in enumerate(free)
         }
 
-    trials = [trial(2, 3, 2), trial(1, 1, 0), trial(1, _IMAGE_SIDE, 0)]
+    trials = [trial(2, 3, 2), trial(1, 1, 0), trial(1, _IMAGE_SIDE, 0), trial(2, 96, 32)]
+    floats = (k for k, x in interface.required.items() if x.dtype is not None and is_float(x.dtype))
+    if any(len(declared.get(name, ())) == 2 and (name, 1) in axes for name in floats):
+        trials.append(trial(1, _SOUND_SAMPLES, 0))
     trials += [trial(3, 4, 0) | {dim: 0} for dim in free[:_MOST_EMPTIED]]
     distinct = {tuple(each.values()): each for each in trials}.values()
     for number, sizes in enumerate(distinct):

@@ -155,9 +155,9 @@ class ExportRules:
             if node.op in FUSED and _FUSED_ONNX.isdisjoint(ops) and not is_left_to_runtime:
                 self.lacks_fused_ops = True
                 return f"opset {self._target.opset} has no op for it"
-            if rule is shapes.merge_reshapes and "sizes" in ops:
-                if "sizes" not in (spelling(root, self._target) or ()):
-                    return "it would need shape arithmetic"
+            needs_sizes = rule is shapes.merge_reshapes and "sizes" in ops
+            if needs_sizes and "sizes" not in (spelling(root, self._target) or ()):
+                return "it would need shape arithmetic"
         return None
 
 

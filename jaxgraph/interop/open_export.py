@@ -99,7 +99,7 @@ class OpenExport:
         for name, size in dims.items() if isinstance(dims, Mapping) else ():
             if isinstance(size, range):
                 raise Error(f"a file has no buckets: give {name!r} one size, or leave it open")
-        sizes = self._compiler.interface.named_sizes(shapes, dims)
+        sizes = self._compiler.interface.named_sizes(shapes, dims)  # type: ignore[arg-type]
         return {name: int(size) for name, size in sizes.items()}
 
     @collector_paused()

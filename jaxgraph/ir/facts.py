@@ -83,6 +83,10 @@ class Facts(Dimensions):
             if (atom := self._atoms[index]) and atom.function in (broadcast, min):
                 for operand in atom.operands:
                     self.assume_at_least(self.size(operand), 1)
+                own = polynomials.of_atom(index)
+                if atom.function is broadcast and index not in self.replaced:
+                    simpler = self.broadcast(*map(self.size, atom.operands))
+                    self._eliminate(self.size(own) - simpler)
 
     def bounds(self, size: Any) -> tuple[float, float]:
         return self._bounds(_parts(size)[0])
@@ -118,6 +122,12 @@ class Facts(Dimensions):
 
     def broadcast(self, *sizes: int) -> int:
         kept = [size for size in self._members(broadcast, sizes) if not same(size, 1)]
+        # A size of at least 1 that is cut to another one's is 1 or is that one.
+        kept = [
+            size
+            for size in kept
+            if not self.is_positive(size) or not any(self._is_cut_to(size, each) for each in kept)
+        ]
         fixed = [size for size in kept if not is_open(size)]
         wide = fixed or [size for size in kept if self.bounds(size)[0] > 1]
         return wide[0] if wide else self._joined(broadcast, kept or [1])
@@ -168,7 +178,7 @@ class Facts(Dimensions):
     def decide(self, test: Callable[[SizeOf], bool]) -> bool:
         return test(int)
 
-    def extent(self, size: Dim) -> int:
+    def extent(self, size: Dim) -> Any:
         return size
 
     def _size(self, polynomial: Polynomial, value: int) -> Any:
@@ -180,7 +190,9 @@ class Facts(Dimensions):
         return super()._quotient(dividend, divisor)
 
     def _bounds(self, polynomial: Polynomial) -> tuple[float, float]:
-        low = high = offset = polynomials.to_int(polynomial)
+        offset = polynomials.to_int(polynomial)
+        low: float = offset
+        high: float = offset
         if polynomials.is_constant(polynomial):
             return low, high
         if abs(offset) >= _OUT_OF_REACH > max(abs(n) for atoms, n in polynomial if atoms):
@@ -219,6 +231,10 @@ class Facts(Dimensions):
             is_nested = atom is not None and atom.function is function
             members |= dict.fromkeys(atom.operands if atom and is_nested else [polynomial])
         return [self.size(each) for each in sorted(members)]
+
+    def _is_cut_to(self, size: int, limit: int) -> bool:
+        members = self._members(min, [size])
+        return len(members) > 1 and any(same(each, limit) for each in members)
 
     def _joined(self, function: Callable[..., Any], sizes: list[int]) -> int:
         if len(sizes) == 1:

@@ -177,7 +177,7 @@ def test_a_failed_write_changes_nothing(tmp_path, monkeypatch, successes):
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_a_half_precision_is_refused_rather_than_dropped(precision):
+def test_a_programs_half_precision_is_refused_rather_than_dropped(precision):
     model = jaxgraph.load(parse("g (float[2,2] x) => (y) { y = MatMul(x, x) }"))
-    with pytest.raises(jaxgraph.Error, match=f"cannot export in the precision '{precision}'"):
+    with pytest.raises(jaxgraph.Error, match=f"precision '{precision}'.*the model's to_onnx"):
         model.compile(precision=precision).to_onnx()

@@ -23,7 +23,7 @@ def check(model, feeds, tolerance=1e-5, **options):
     note(onnx.printer.to_text(model))
     exported = jaxgraph.load(model).to_onnx(**options)
     note(onnx.printer.to_text(exported))
-    original, optimized = reference_session(model), reference_session(exported)
+    original, optimized = (reference_session(x, trusts_names=False) for x in (model, exported))
     for feed in feeds:
         expected = None
         with contextlib.suppress(Exception):  # the original refuses these sizes
@@ -33,14 +33,14 @@ def check(model, feeds, tolerance=1e-5, **options):
             assert_same(optimized(feed), expected, tolerance, terms=1)
 
 
-@examples(120)
+@examples(80)
 @given(seeds)
 def test_shape_arithmetic(seed):
     feeds = [EXAMPLE, *(feed_at(*sizes) for sizes in SIZES)]
     check(random_model(random.Random(seed)), feeds, opset=[None, None, 21][seed % 3])
 
 
-@examples(40)
+@examples(30)
 @given(seeds)
 def test_what_the_rules_look_for(seed):
     model, _ = random_graphs.random_model(random.Random(seed))

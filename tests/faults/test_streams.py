@@ -88,12 +88,13 @@ def test_a_narrow_terminal_cuts_no_figure(monkeypatch, capsys):
         "compare names.onnx --precision-b bfloat16",
         "run names.onnx --shape x=1",
         f"run {NAMES[0]}.onnx",
-        f"optimize names.onnx -o out{NAMES[0].replace('/', '')}",
+        f"optimize names.onnx -o {NAMES[0]}",
         "report names.onnx",
     ],
     ids=ascii,
 )
 def test_names_stay_text(line, capsys):
+    os.makedirs(os.path.dirname(NAMES[0]), exist_ok=True)
     assert status(line) in (0, 2)
     shown = "".join(capsys.readouterr())
     assert r"\x1b[2J[/b]a" in shown

@@ -59,7 +59,7 @@ def check(
     runtimes: dict[str, Runtime] = {"jaxgraph": _in_jaxgraph}
     if importlib.util.find_spec("onnxruntime") is not None:
         runtimes = {"ONNX Runtime": ort_process.run, **runtimes}
-    obstacles = []
+    obstacles: list[str] = []
     with (
         tempfile.TemporaryDirectory(prefix=".jaxgraph-", dir=beside.resolve().parent) as folder,
         progress.counting("checking", len(runtimes)) as show,

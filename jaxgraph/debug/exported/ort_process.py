@@ -75,7 +75,7 @@ def _serve() -> None:
 
 
 def _session(source: str | bytes, path: str) -> Any:
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
