@@ -32,7 +32,7 @@ class Dialect:
         custom_ops: Mapping[tuple[str, str], Callable[..., Any]],
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        self.limits = limits
+        self.limits, self.custom_ops = limits, custom_ops
         self._converters = CONVERTERS | {
             key: Converter(functools.partial(_call_custom, function), is_custom=True)
             for key, function in custom_ops.items()

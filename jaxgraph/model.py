@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from jaxgraph.debug.diagnose import Diagnosis
     from jaxgraph.debug.verify.findings import Verification
     from jaxgraph.interop.flax_module import OnnxModule
+    from jaxgraph.quantize.records import Quantization
 
 
 _OPTION_SETS_KEPT = 32
@@ -78,13 +79,15 @@ class TensorInfo:
 class Model:
     """Made by `load`. Its programs share one copy of the weights, and threads may share it."""
 
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler = compiler
+    def __init__(self, compiler: Compiler, quantization: Quantization | None = None) -> None:
+        self._compiler, self._quantization = compiler, quantization
         self._programs = weakref.WeakValueDictionary[Hashable, Program]()
         self._runners: Cache[Runner] = Cache(_OPTION_SETS_KEPT)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        return Model(self._compiler)  # nothing in a model can be changed, so copies share it all
+        return Model(
+            self._compiler, self._quantization
+        )  # a model cannot change, so copies share all
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -285,6 +288,37 @@ class Model:
         target = None if path is None else checked_path(path, files)
         export = OpenExport(self._compiler, dims or {}, runtime, opset, rule_and_precision_options)
         return export.write().finish(target, files)
+
+    @exhaustion_as_error
+    def quantize(
+        self,
+        weights: str = "int8",
+        activations: str | None = None,
+        *,
+        calibration: Iterable[Mapping[str, Any]] | PathLike | None = None,
+        max_error: float | None = None,
+        keep_float: Iterable[str] = (),
+    ) -> Model:
+        """A quantized model, with the same dynamic shapes and node names. See its `quantization`.
+
+        Args:
+            weights: "int8", "int4" or "float8".
+            activations: "int8" or "float8", or None to leave them in float.
+            calibration: an iterable of inputs, of any sizes, or a folder of .npz files.
+            max_error: a bound on the outputs' relative error, for which some weights stay wide.
+                A quarter of the calibration data is set aside to measure it.
+            keep_float: ids or globs of the nodes to leave alone.
+        """
+        from jaxgraph.quantize.quantizer import quantize
+
+        return Model(
+            *quantize(self._compiler, weights, activations, calibration, max_error, keep_float)
+        )
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """For a model from `quantize`, a table of each node's types, method and error."""
+        return self._quantization
 
     def to_flax(self, **compile_options: Any) -> OnnxModule:
         """A `flax.nnx.Module` that is called with the inputs mapping, and has `to_jax`'s params."""

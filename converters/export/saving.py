@@ -20,6 +20,7 @@ from onnx import helper, numpy_helper
 
 from jaxgraph.converters.export.writer import utf8
 from jaxgraph.converters.reading.formats import form_named_by
+from jaxgraph.converters.reading.tensors import LARGEST_LITERAL
 from jaxgraph.converters.reading.wire import with_weights
 from jaxgraph.errors import Error
 from jaxgraph.ops.cast import bit_width
@@ -37,7 +38,31 @@ class WrittenModel:
     """A model whose large initializers are still arrays, which protobuf would copy twice."""
 
     def __init__(self, model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
-        self.model, self._weights = model, weights
+        self.model, self.weights = model, weights
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> WrittenModel:
+        """The small arrays become initializers at once."""
+        large = {
+            k: x for k, x in arrays.items() if x.size > LARGEST_LITERAL and x.dtype != np.object_
+        }
+        small = (
+            numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in large
+        )
+        model.graph.initializer.extend(small)
+        return cls(model, large)
+
+    @property
+    def nbytes(self) -> int:
+        sizes = (x.size * bit_width(x.dtype) // 8 for x in self.weights.values())
+        return self.model.ByteSize() + sum(sizes)
+
+    def without_data(self) -> onnx.ModelProto:
+        """A copy with an empty initializer for each of `weights`."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        model.graph.initializer.extend(onnx.TensorProto(name=name) for name in self.weights)
+        return model
 
     def finish(self, path: Path | None, source: atomic.ModelFiles) -> onnx.ModelProto:
         """The whole message, which is also saved if there is a path."""
@@ -70,7 +95,7 @@ class WrittenModel:
                 ),
                 raw_bytes(x),
             )
-            for name, x in self._weights.items()
+            for name, x in self.weights.items()
         ]
 
 

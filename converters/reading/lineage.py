@@ -45,6 +45,20 @@ def write_symbols(node: onnx.NodeProto, symbols: Symbols) -> None:
         node.metadata_props.add(key=_RIDING_KEY, value=_dumps(riding))
 
 
+def working_ids(node: onnx.NodeProto) -> list[str]:
+    """Of a node in a model that was just written."""
+    entries = (json.loads(each.value) for each in node.metadata_props if each.key == _WORKING_KEY)
+    return next(entries, [node.name])
+
+
+def take_ledger(model: onnx.ModelProto) -> Ledger | None:
+    """Reads it, and removes its entry."""
+    ledger = read_ledger(model.metadata_props)
+    for entry in [each for each in model.metadata_props if each.key == LEDGER_KEY]:
+        model.metadata_props.remove(entry)
+    return ledger
+
+
 def write_ledger(model: onnx.ModelProto, ledger: Ledger) -> None:
     document = {"version": VERSION, "nodes": list(_rows(ledger).values())}
     model.metadata_props.add(key=LEDGER_KEY, value=_dumps(document))

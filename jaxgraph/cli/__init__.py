@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxgraph.cli import comparing, inspecting, optimizing, running, writing
+from jaxgraph.cli import comparing, inspecting, optimizing, quantizing, running, writing
 from jaxgraph.cli.console import notice, show
 from jaxgraph.errors import Error
 
@@ -31,6 +31,7 @@ for _command in (
     comparing.compare,
     inspecting.rules,
     optimizing.optimize,
+    quantizing.quantize,
 ):
     app.command()(_command)
 

@@ -21,7 +21,13 @@ from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.dialect import Dialect
 from jaxgraph.converters.importing.frontier import DataType
 from jaxgraph.converters.reading.files import OverridesOf, Source, read_model
-from jaxgraph.converters.reading.source import SourceGraph, pruned, walk, with_subgraphs
+from jaxgraph.converters.reading.source import (
+    SourceGraph,
+    SourceModel,
+    pruned,
+    walk,
+    with_subgraphs,
+)
 from jaxgraph.converters.reading.tensors import as_constant
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.constants import Initializer
@@ -87,6 +93,14 @@ class Compiler(ProcessLocal):
         part.source = dataclasses.replace(self.source, graph=pruned(self.source.graph, names))
         part._forget_programs()
         return part
+
+    def for_model(self, source: SourceModel) -> Compiler:
+        """For a model that is made from this one. It has the same custom ops, limits and cache."""
+        other = object.__new__(Compiler)
+        vars(other).update(vars(self), source=source, weights=WeightStore(self.dialect.limits))
+        other.interface = Interface(source.graph, self.dialect.limits)
+        other._forget_programs()
+        return other
 
     def require_support(self, options: Options | None = None) -> None:
         """That every node can run, and that those which the options name exist."""

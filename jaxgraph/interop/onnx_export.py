@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from jaxgraph.compiler.build import build
 from jaxgraph.compiler.options import Options
@@ -22,7 +22,6 @@ from jaxgraph.converters.export.writer import Writer, utf8
 from jaxgraph.converters.importing.frontier import DataType, Frontier, ImportedStage, type_of
 from jaxgraph.converters.reading.lineage import write_ledger
 from jaxgraph.converters.reading.source import SourceModel
-from jaxgraph.converters.reading.tensors import LARGEST_LITERAL
 from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.edit import sweep
@@ -93,13 +92,7 @@ def set_small_aside(
 ) -> dict[str, np.ndarray]:
     """Makes initializers of the small constants, and returns the large ones."""
     arrays = {name: evaluate(constant) for constant, name in writer.constants.items()}
-    weights = {}
-    for name, array in (arrays | dict(others)).items():
-        if array.size <= LARGEST_LITERAL or array.dtype == np.object_:
-            model.graph.initializer.append(numpy_helper.from_array(array, name))
-        else:
-            weights[name] = array
-    return weights
+    return dict(saving.WrittenModel.of(model, arrays | dict(others)).weights)
 
 
 def defaults_of(source: SourceModel, fed: Container[str] = ()) -> dict[str, np.ndarray]:

@@ -10,12 +10,13 @@ from __future__ import annotations
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.graph import Node, Value
+from jaxgraph.ir.ledger import Origin
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS, as_tuple, ops_with
 from jaxgraph.rewrites.engine.helpers import made_by, recipe, settled
@@ -28,11 +29,14 @@ _DOTS = ("matmul", "einsum")
 
 
 def is_kept(node: Node, context: RuleContext) -> bool:
-    """Whether `keep_float32` names one of its ONNX nodes, or a call or a loop around one."""
-    origins = node.graph.ledger.origins
-    pending = node.symbols.working if context.keep_float32 else []
+    return is_named(node.symbols.working, node.graph.ledger.origins, context.keep_float32)
+
+
+def is_named(ids: list[str], origins: Mapping[str, Origin], patterns: tuple[str, ...]) -> bool:
+    """Whether a pattern names one of these ONNX nodes, or a call or a loop around one."""
+    pending = list(ids) if patterns else []
     while pending:
-        if _expression(context.keep_float32).match(id := pending.pop()):
+        if _expression(patterns).match(id := pending.pop()):
             return True
         if id in origins and (parent := origins[id].parent):
             pending.append(parent)
@@ -44,11 +48,13 @@ def _expression(patterns: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(rf"{re.escape(x)}\Z|{fnmatch.translate(x)}" for x in patterns))
 
 
-def require_matches(patterns: Iterable[str], ids: Iterable[str]) -> None:
+def require_matches(
+    patterns: Iterable[str], ids: Iterable[str], option: str = "keep_float32"
+) -> None:
     known = dict.fromkeys(ids)
     for pattern in patterns:
         if pattern not in known and not fnmatch.filter(known, pattern):
-            raise Error(f"keep_float32: no node matches {pattern!r}.{did_you_mean(pattern, known)}")
+            raise Error(f"{option}: no node matches {pattern!r}.{did_you_mean(pattern, known)}")
 
 
 @rule(Op(ops_with("factors")), exact=False)

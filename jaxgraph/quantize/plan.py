@@ -1,0 +1,119 @@
+"""Calibrates and solves a few layers at a time, which gives the plan: plain data for each weight."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from jaxgraph.compiler.driver import Compiler
+from jaxgraph.converters.export.saving import WrittenModel
+from jaxgraph.quantize import solvers
+from jaxgraph.quantize.calibration import observe
+from jaxgraph.quantize.codes import Codes, solved
+from jaxgraph.quantize.samples import Samples
+from jaxgraph.quantize.sites import Weight
+from jaxgraph.quantize.static import Grid, static_tensors
+from jaxgraph.quantize.statistics import Channels, Distribution
+from jaxgraph.util import progress
+
+BYTES_AT_A_TIME = 1 << 29  # of Hessians, and of the activations of one sample
+_BAR = 20  # steps
+
+
+@dataclasses.dataclass
+class Plan:
+    activations: str | None
+    codes: dict[Weight, Codes] = dataclasses.field(default_factory=dict)  # the others stay float
+    grids: dict[str, Grid] = dataclasses.field(default_factory=dict)  # of tensors with one scale
+
+    def activations_of(self, weight: Weight, kind: str, data: str) -> str | None:
+        """The type of what one of its nodes multiplies it with, unless that stays float."""
+        is_served = kind == "product" or (kind == "conv" and data in self.grids)
+        return self.activations if is_served and weight.matrix.dtype == np.float32 else None
+
+
+def make_plans(
+    base: WrittenModel,
+    compiler: Compiler,
+    constants: Mapping[str, np.ndarray],
+    weights: Sequence[Weight],
+    types: Sequence[str],
+    activations: str | None,
+    samples: Samples | None,
+) -> list[Plan]:
+    """One for each of the weights' `types`."""
+    grids: dict[str, Grid] = {}
+    plans = [Plan(activations, grids=grids) for _ in types]
+    wants_hessian = "int4" in types
+    groups = list(_groups(weights, wants_hessian, samples.most_tokens if samples else 0))
+    with progress.counting("quantizing", _BAR) as show:
+        for number, group in enumerate(groups):
+
+            def report(share: float, step: str, number: int = number) -> None:
+                show(int(_BAR * (number + share) / len(groups)), step)
+
+            seen = {
+                data: Channels(each[0].matrix.shape[1], wants_hessian)
+                for data, each in group.items()
+                if data and samples
+            }
+            static = static_tensors(base.model.graph, weights) if activations and not number else {}
+            spread = {name: Distribution() for name in static} if samples else {}
+            observers = {(k, type(x)): x for k, x in (*seen.items(), *spread.items())}
+            if samples and observers:
+                observe(
+                    compiler,
+                    observers,
+                    samples,
+                    lambda i: report(i / len(samples) / 2, "calibrating"),
+                )
+            grids |= {name: Grid.of(each, activations) for name, each in spread.items()}
+            for done, (data, siblings) in enumerate(group.items()):
+                report((1 + done / len(group)) / 2, "solving")
+                for plan, name in zip(plans, types, strict=True):
+                    _solve(plan, name, siblings, seen.get(data), constants)
+                seen.pop(data, None)
+    return plans
+
+
+def _groups(
+    weights: Sequence[Weight], wants_hessian: bool, tokens: int
+) -> Iterator[dict[str, list[Weight]]]:
+    """The weights of one pass over the samples, by their input. Those without one come first."""
+    by_data = collections.defaultdict[str, list[Weight]](list, {"": []})
+    for weight in weights:
+        by_data[weight.kind == "product" and weight.only_data or ""].append(weight)
+    group, size = dict[str, list[Weight]](), 0
+    for data, siblings in by_data.items():
+        width = siblings[0].matrix.shape[1] if data else 0
+        own = 4 * width * (width * wants_hessian + 2 * tokens)
+        if size and size + own > BYTES_AT_A_TIME:
+            yield group
+            group, size = {}, 0
+        group[data], size = siblings, size + own
+    yield group
+
+
+def _solve(
+    plan: Plan,
+    type: str,
+    siblings: list[Weight],
+    seen: Channels | None,
+    constants: Mapping[str, np.ndarray],
+) -> None:
+    """The siblings share their input, and so its smoothing and its quantization."""
+    smoothing = None
+    if seen and plan.activations == "int8" and siblings[0].matrix.dtype == np.float32:
+        smoothing = solvers.smoothing(seen.peaks, [each.matrix for each in siblings])
+    for weight in siblings:
+        site = weight.sites[-1]
+        activations = plan.activations_of(weight, site.kind, site.data)
+        grid = plan.grids[site.data] if activations and site.kind == "conv" else None
+        bias = constants.get(site.node.input[-1]) if len(site.node.input) > 2 else None
+        steps = bias / grid.scale if grid and bias is not None else None
+        plan.codes[weight] = codes = solved(weight, type, activations, seen, smoothing, steps)
+        codes.error = math.hypot(codes.error, grid.error if grid else 0)
