@@ -70,20 +70,22 @@ def _as_n_bits(e: Emitter) -> Value | None:
 def _unsigned_rows(
     e: Emitter, codes: Value, scales: Value, is_by_rows: bool, block: int
 ) -> list[Any]:
-    """The runtime folds these nodes as it loads, so in the file a tied table stays one tensor."""
+    """Both are constants or neither is: the kernel gives zeros if only its codes are."""
     columns, depth = codes.shape if is_by_rows else codes.shape[::-1]
     blocked, spread = (columns, depth // block, block), (columns, depth // block)
-    if is_by_rows:
-        wide = e.onnx("Cast", codes, to=TensorProto.INT32, result=TensorType(np.int32, codes.shape))
-        wide = e.onnx("Add", wide, e.literal(128, np.int32), result=wide.type)
-        rows = e.onnx("Cast", wide, to=TensorProto.UINT8, result=TensorType(np.uint8, codes.shape))
-        rows = e.onnx("Reshape", rows, blocked, result=TensorType(np.uint8, blocked))
-    else:
-        rows = _weight(
-            e, codes, "packed", (_content(codes).T.view(np.uint8) ^ 128).reshape(blocked)
-        )
+    if not is_by_rows:
+        rows = (_content(codes).T.view(np.uint8) ^ 128).reshape(blocked)
+        repeated = np.broadcast_to(_content(scales)[:, None], spread)
+        return [_weight(e, codes, "packed", rows), _weight(e, codes, "scales", repeated)]
+    # The runtime folds these nodes as it loads, so in the file a tied table stays one tensor.
+    wide = e.onnx("Cast", codes, to=TensorProto.INT32, result=TensorType(np.int32, codes.shape))
+    wide = e.onnx("Add", wide, e.literal(128, np.int32), result=wide.type)
+    table = e.onnx("Cast", wide, to=TensorProto.UINT8, result=TensorType(np.uint8, codes.shape))
     column = e.onnx("Unsqueeze", scales, [1], result=TensorType(scales.dtype, (columns, 1)))
-    return [rows, e.onnx("Expand", column, spread, result=TensorType(scales.dtype, spread))]
+    return [
+        e.onnx("Reshape", table, blocked, result=TensorType(np.uint8, blocked)),
+        e.onnx("Expand", column, spread, result=TensorType(scales.dtype, spread)),
+    ]
 
 
 def _nibbles(rows: np.ndarray, multiple: int) -> np.ndarray:

@@ -35,7 +35,7 @@ class Editor:
         """`visit` gets each node, and adds what takes its place: itself, by `keep`."""
         self._rewrite(self.model.graph, visit)
         graph = self.model.graph
-        read = {each.name for each in graph.input} | _prune(graph)
+        read = {each.name for each in graph.input} | self._prune(graph)
         small = [each for each in graph.initializer if each.name in read]
         del graph.initializer[:]
         graph.initializer.extend(small)
@@ -54,6 +54,22 @@ class Editor:
             visit(node)
         del graph.node[:]
         graph.node.extend(nodes)
+
+    def _prune(self, graph: onnx.GraphProto) -> set[str]:
+        """Drops the nodes that only made a float weight. Returns the names that are read."""
+        read, nodes = {each.name for each in graph.output}, []
+        for node in reversed(graph.node):
+            if read.isdisjoint(node.output):
+                self._served = node
+                self._ledger.depart(self.record(), "folded", "quantize")
+                continue
+            nodes.append(node)
+            self._parents.append(node)
+            read.update(node.input, *(self._prune(x.g) for x in node.attribute if x.HasField("g")))
+            self._parents.pop()
+        del graph.node[:]
+        graph.node.extend(nodes[::-1])
+        return read
 
     def keep(self, node: onnx.NodeProto) -> None:
         self._into.append(node)
@@ -100,15 +116,3 @@ class Editor:
         return self.constant(
             "constant", lambda: np.asarray(array), (array.dtype, array.shape, array.tobytes())
         )
-
-
-def _prune(graph: onnx.GraphProto) -> set[str]:
-    """Drops the nodes that only made a float weight. Returns the names that are read."""
-    read, nodes = {each.name for each in graph.output}, []
-    for node in reversed(graph.node):
-        if not read.isdisjoint(node.output):
-            nodes.append(node)
-            read.update(node.input, *(_prune(x.g) for x in node.attribute if x.HasField("g")))
-    del graph.node[:]
-    graph.node.extend(nodes[::-1])
-    return read
