@@ -31,6 +31,8 @@ from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.serving.run import Caller
 
 HOST = "host"
+# XLA rounds these differently with a constant operand: x / 3 becomes a product, and so does x ** 2.
+_SPECIALIZED = ("div", "pow")
 Keys = np.ndarray | None
 Layouts = Mapping[Key, Permutation | None]
 
@@ -46,11 +48,14 @@ class Observation:
 
 
 class Kernels:
-    """One executable for each distinct op, attributes, operand types and literals."""
+    """One executable for each distinct op, attributes, operand types and compiled-in literals.
 
-    def __init__(self, store: WeightStore) -> None:
+    They hold no weights, so two models can share them: give the other's kernels as `shared`.
+    """
+
+    def __init__(self, store: WeightStore, shared: Kernels | None = None) -> None:
         self.store = store
-        self._executables: dict[Hashable, Executable] = {}
+        self._executables: dict[Hashable, Executable] = shared._executables if shared else {}
 
     def executable(self, graph: Graph, options: Options) -> Executable:
         precision = options.precision
@@ -61,21 +66,29 @@ class Kernels:
             literal = node.output.literal
             device = options.target.device
             return [self.store.get(node.attrs["value"], device) if literal is None else literal]
-        signature = tuple(v.type if v.literal is None else v.constant for v in node.inputs)
-        key = node.op, repr(node.attrs), signature, node.bodies, options.precision
+        signature = tuple(v.type if _is_argument(v, node) else v.constant for v in node.inputs)
+        key = node.op, repr(node.attrs), signature, node.bodies, options.precision, options.target
         if key not in self._executables:
             self._executables[key] = self.executable(_alone(node), options)
         executable = self._executables[key]
-        arrays = [x for x, v in zip(operands, node.inputs, strict=True) if v.literal is None]
+        arrays = [x for x, v in zip(operands, node.inputs, strict=True) if _is_argument(v, node)]
         results = executable(arrays, keys if executable.is_random else None)
         # JAX 0.10 refuses a committed array of under 8 bits an element as an argument.
         return [np.asarray(x) if bit_width(x.dtype) < 8 else x for x in results]
 
 
+def _is_argument(operand: Value, node: Node) -> bool:
+    """A scalar is passed in, or each scale of a quantized model would need its own kernel."""
+    literal = operand.literal
+    return literal is None or (literal.size == 1 and node.op not in _SPECIALIZED)
+
+
 def _alone(node: Node) -> Graph:
     b = NodeBuilder(Graph(), node.symbols)
     inputs = [
-        b.graph.add_input(v.type) if v.literal is None else b.literal(v.literal)
+        b.graph.add_input(v.type)
+        if v.literal is None or _is_argument(v, node)
+        else b.literal(v.literal)
         for v in node.inputs
     ]
     types = [value.type for value in node.outputs]
