@@ -11,6 +11,7 @@ from onnxruntime import quantization
 import jaxgraph
 from jaxgraph.cli import main
 from tests.explorer.driver import data
+from tests.graphs import compilations
 from tests.support import floats, oracle, parse
 
 FEED = {"x": floats(4, 8)}
@@ -139,7 +140,27 @@ def test_a_nan_is_an_infinite_error_where_it_arises():
     result = jaxgraph.compare(a, b, FEED)
     assert [each.local_error for each in result.tensors] == [np.inf, 0]
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["first_divergence"] == "first"
-    assert data(result.report())["errors"][0] == [0, None, None]
+    assert data(result.report())["overlay"]["measures"][0]["errors"][0] == [0, "Infinity"]
+
+
+def test_nodes_of_one_form_share_a_compilation_whatever_their_scales():
+    def scaled(first):
+        nodes = " ".join(f"t{i + 1} = Mul(t{i}, s{i})" for i in range(20))
+        scales = {f"s{i}": np.array(first + i / 100, np.float32) for i in range(20)}
+        return parse(f"g (float[4,8] t0) => (float[4,8] t20) {{ {nodes} }}", **scales)
+
+    with compilations() as seen:
+        result = jaxgraph.compare(scaled(1.5), scaled(1.6), {"t0": FEED["x"]})
+    assert len(seen) == 1
+    expected = [0.1 / (1.5 + i / 100) for i in range(20)]
+    assert [each.local_error for each in result.tensors] == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_page_names_the_options_that_differ():
+    result = jaxgraph.compare(layers(), layers(), FEED, options_b={"precision": "bfloat16"})
+    assert data(result.report())["title"] == (
+        "g (5 nodes, precision='bfloat16') against g (5 nodes, precision=None)"
+    )
 
 
 def test_tensors_do_not_pile_up_in_memory():

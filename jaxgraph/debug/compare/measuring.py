@@ -26,17 +26,19 @@ from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.types import TensorType, invert, is_float
 from jaxgraph.provenance.fates import module_of
 from jaxgraph.serving.runner import Runner
+from jaxgraph.util.display import counted
 
 Inputs = Mapping[str, Any]
 
 
 class _Side:
-    def __init__(self, compiler: Compiler, options: Options) -> None:
+    def __init__(self, compiler: Compiler, options: Options, shared: Kernels | None = None) -> None:
         if not options.target.can_run or options.partitioning or options.tune:
             raise Error("compare needs a target that can run, and takes no mesh and no tune")
         compiler.require_support(options)
         self.compiler, self.options = compiler, options
-        self.def_use, self.kernels = DefUse(compiler.source.graph), Kernels(compiler.weights)
+        self.def_use = DefUse(compiler.source.graph)
+        self.kernels = Kernels(compiler.weights, shared)
 
     def accept(self, inputs: Inputs) -> dict[str, Any]:
         interface = self.compiler.interface
@@ -100,7 +102,8 @@ def compare(
     input_sets: Iterable[Inputs],
     tolerance: float,
 ) -> ModelComparison:
-    first, second = _Side(*a), _Side(*b)
+    first = _Side(*a)
+    second = _Side(*b, first.kernels)
     names = [side.compiler.interface.declared for side in (first, second)]
     if any(names) and names[0].keys().isdisjoint(names[1]):
         raise Error(
@@ -143,11 +146,31 @@ def compare(
         _unpaired(first.def_use, (each.a for each in pairs)),
         _unpaired(second.def_use, (each.b for each in pairs)),
         tolerance,
+        (_name(*a, b[1]), _name(*b, a[1])),
         (first.compiler.source.files, second.compiler.source.files),
         lambda: Runner.of_program(
             first.compiler, a[1], Signature(first.compiler.interface, types, {})
         ),
     )
+
+
+def _name(compiler: Compiler, options: Options, other: Options) -> str:
+    """The model's file name and size, and the options that set it apart from the other side."""
+
+    def settings(each: Options) -> dict[str, object]:
+        return {
+            "target": each.target.name,
+            "precision": each.precision,
+            "keep_float32": list(each.keep_float32),
+            "optimize": each.rules.built_in,
+            "disable": list(each.rules.disable),
+            "rules": [rule.name for rule in each.rules.own],
+        }
+
+    source = compiler.source
+    name = source.path.name if source.path else source.about.graph_name or "ONNX model"
+    own = [f"{k}={x!r}" for k, x in settings(options).items() if x != settings(other)[k]]
+    return f"{name} ({', '.join([counted(len(source.graph.nodes), 'node'), *own])})"
 
 
 def _check(inputs: Inputs, known: list[str]) -> None:

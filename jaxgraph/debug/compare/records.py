@@ -55,6 +55,7 @@ class ModelComparison(Tabular):
     unpaired_a: tuple[str, ...]
     unpaired_b: tuple[str, ...]
     tolerance: float
+    _names: tuple[str, str] = field(compare=False)
     _model_files: tuple[ModelFiles, ...] = field(compare=False)
     _compile: Callable[[], Runner] = field(compare=False)
 

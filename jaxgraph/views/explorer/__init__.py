@@ -19,11 +19,13 @@ from jaxgraph.provenance.profile import Profile
 from jaxgraph.serving.runner import Runner
 from jaxgraph.util import atomic
 from jaxgraph.views.explorer.document import document
+from jaxgraph.views.explorer.overlay import Overlay, of_comparison
 
 # In the order in which they build on each other.
 _SCRIPTS = (
-    *("elements", "program", "selection", "rows", "pane", "search", "tree", "story", "flame"),
-    *("boxes", "layout", "scene", "viewport", "graph", "splitters", "main"),
+    *("elements", "program", "overlay", "search", "selection", "rows", "pane", "tree", "story"),
+    *("flame", "boxes", "nesting", "layout", "scene", "colours", "viewport", "graph"),
+    *("splitters", "main"),
 )
 _STYLES = ("page", "views", "graph")
 
@@ -49,10 +51,10 @@ def report(
     runner: Runner,
     path: atomic.PathLike | None,
     profile: Profile | None,
-    comparison: ModelComparison | None = None,
+    overlay: Overlay | None = None,
 ) -> Report:
     runner.source.files.spare(path)
-    content = document(runner, profile, comparison)
+    content = document(runner, profile, overlay)
     html = render(content)
     if path is not None:
         atomic.write_text(path, html)
@@ -62,7 +64,7 @@ def report(
 def report_errors(comparison: ModelComparison, path: atomic.PathLike | None) -> Report:
     for files in comparison._model_files:
         files.spare(path)
-    return report(comparison._compile(), path, None, comparison)
+    return report(comparison._compile(), path, None, of_comparison(comparison))
 
 
 def render(document: Mapping[str, Any]) -> str:

@@ -7,18 +7,29 @@ const MOST_TERMINALS = 8; // more inputs and outputs, such as a cache's, stay wi
 const isBox = (item) => "children" in item;
 
 // An idle vertex does nothing in a run: it was folded, is dead, or only passes on such results.
+// One at which an error arises is always drawn.
 for (const vertex of vertices) {
   const isGone = ({ fate }) => fate === "folded" || fate === "dead";
   const isStatic = ({ isWeight, writer }) => isWeight || writer?.isIdle;
   const passesOn = (node) =>
     ["view", "removed"].includes(node.fate) && vertex.reads.every(isStatic);
   vertex.isIdle =
-    vertex.nodes.length > 0 && vertex.nodes.every((node) => isGone(node) || passesOn(node));
+    vertex.nodes.length > 0 &&
+    vertex.nodes.every((node) => isGone(node) || passesOn(node)) &&
+    !hasError(vertex.nodes);
+}
+
+// Exporters leave hundreds of constants outside any module. Those are drawn with their readers.
+for (const vertex of vertices.toReversed()) {
+  vertex.home = vertex.nodes[0]?.module ?? root;
+  if (!vertex.isIdle || vertex.home !== root) continue;
+  const readers = vertex.outputs.flatMap((tensor) => tensor.readers);
+  vertex.home = commonModule(readers.map((reader) => reader.home ?? root));
 }
 
 /** The outermost box. Its leaves are the vertices that `isShown`, and the model's inputs and outputs. */
 function nest(isShown) {
-  const homeOf = (vertex) => vertex?.nodes[0]?.module ?? root;
+  const homeOf = (vertex) => vertex?.home ?? root;
   const [inputs, outputs] = [program.graph.inputs, program.graph.outputs].map((numbers) =>
     numbers.map((number) => tensors[number]),
   );
@@ -31,7 +42,7 @@ function nest(isShown) {
     ...inputs.map((tensor) => terminal(tensor, tensor.readers, [], [tensor])),
     ...vertices.filter(isShown).map((vertex) => ({
       vertex,
-      module: homeOf(vertex),
+      module: vertex.home,
       reads: vertex.reads,
       writes: vertex.outputs,
       nodes: vertex.nodes,

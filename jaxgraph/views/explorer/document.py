@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxgraph.debug.compare.records import ModelComparison
+from jaxgraph.converters.reading.source import SourceGraph, with_subgraphs
 from jaxgraph.errors import Error
 from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.alignment.attribution import Link
@@ -24,12 +23,13 @@ from jaxgraph.util.display import counted
 from jaxgraph.views.explorer import listings
 from jaxgraph.views.explorer.graph_data import graph_data
 from jaxgraph.views.explorer.listings import NO_LINK, Line
+from jaxgraph.views.explorer.overlay import Overlay
 
 _TITLES = {"onnx": "ONNX", "ir": "Optimized IR", "stablehlo": "StableHLO", "hlo": "XLA HLO"}
 
 
 def document(
-    runner: Runner, profile: Profile | None, comparison: ModelComparison | None = None
+    runner: Runner, profile: Profile | None, overlay: Overlay | None = None
 ) -> dict[str, Any]:
     executables, source_map = _subject(runner, profile)
     panes, reads = _compiled_lines(executables, source_map)
@@ -41,8 +41,10 @@ def document(
     numbers = _Numbers(source_map._nodes, kernels)
     rules = {rule for node in source_map.nodes() for rule in node.rules}
     path = runner.source.path
+    name = path.name if path else "ONNX model"
     return {
-        "title": printable(path.name) if path else "ONNX model",
+        "title": printable(overlay.title if overlay else name),
+        "stem": printable(name.removesuffix(".onnx")),
         "summary": f"{counted(len(source_map._nodes), 'node')} in "
         f"{counted(len(source_map._kernels), f'{source_map.target} kernel')}",
         "signature": ", ".join(f"{printable(k)}: {type}" for k, type in runner.signature().items()),
@@ -55,7 +57,7 @@ def document(
         "kernels": [_kernel(each, reads.get(each.name, ()), numbers) for each in kernels.values()],
         "panes": [_pane(name, panes[name], numbers) for name in _TITLES],
         "graph": graph_data(runner, lambda node: numbers.link(Link(tuple(node.symbols), ()))),
-        "errors": comparison and _errors(comparison, numbers),
+        "overlay": overlay and _overlay(overlay, runner.source.graph, numbers),
         "links": [numbers.of_link(link) for link in numbers.links],
     }
 
@@ -159,16 +161,11 @@ def _kernel(kernel: Kernel, reads: Iterable[str], numbers: _Numbers) -> dict[str
     }
 
 
-def _errors(comparison: ModelComparison, numbers: _Numbers) -> list[tuple[Any, ...]]:
-    """A node, the error that arises there, and the accumulated one. JSON has no infinity."""
-    return [
-        (
-            numbers.nodes[x.node],
-            *(e if math.isfinite(e) else None for e in (x.local_error, x.error)),
-        )
-        for x in comparison.tensors
-        if x.node in numbers.nodes
-    ]
+def _overlay(overlay: Overlay, graph: SourceGraph, numbers: _Numbers) -> dict[str, Any]:
+    """The page knows a node of an exported model by the first original one whose work it does."""
+    nodes = (node for each in with_subgraphs(graph) for node in each.nodes)
+    ids: dict[str | None, str] = {node.id: node.ids[0] for node in nodes if node.ids}
+    return overlay.data(lambda id: numbers.nodes.get(ids.get(id, id)))
 
 
 def _pane(name: str, lines: Sequence[Line], numbers: _Numbers) -> dict[str, Any]:

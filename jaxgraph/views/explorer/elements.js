@@ -34,8 +34,11 @@ function scaled(value, units) {
 const formatSeconds = (seconds) => scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]);
 const formatBytes = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
 const formatFlops = (flops) => scaled(flops, ["flop", "kflop", "Mflop", "Gflop", "Tflop"]);
-const formatError = (error) =>
-  error ? `${error.toExponential(1)} · ${(-20 * Math.log10(error)).toFixed(1)} dB` : "none";
+
+function formatError(error) {
+  if (!error || error === Infinity) return error ? "infinite" : "none";
+  return `${error.toExponential(1)} · ${(-20 * Math.log10(error)).toFixed(1)} dB`;
+}
 
 function shape(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);

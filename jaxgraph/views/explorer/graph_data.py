@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,12 +35,34 @@ def graph_data(runner: Runner, link_of: Callable[[SourceNode], int]) -> dict[str
         }
 
     vertices = list(map(vertex, _bodies_first(graph)))
+    feeds = [
+        [numbers.setdefault(name, len(numbers)) if name else None for name in each]
+        for node in _bodies_first(graph)
+        for each in _feeds(node)
+    ]
     inputs, outputs = numbered(runner.interface.required), numbered(graph.outputs)
     constants = {k: x for each in with_subgraphs(graph) for k, x in each.constants.items()}
     types = {name: str(x.type) for name, x in constants.items() if hasattr(x, "type")}
     types |= _types(runner)
     tensors = [[printable(name), types.get(name, ""), name in constants] for name in numbers]
-    return {"vertices": vertices, "tensors": tensors, "inputs": inputs, "outputs": outputs}
+    ends = {"inputs": inputs, "outputs": outputs}
+    return {"vertices": vertices, "tensors": tensors, "feeds": feeds, **ends}
+
+
+def _feeds(node: SourceNode) -> Iterable[tuple[str, str, str]]:
+    """Each input of a loop's body, the tensor that it starts as, and the one carried back to it."""
+    for body in node.subgraphs:
+        names, carried = list(body.inputs), body.outputs
+        if node.op_type == "Loop":
+            names = names[1:]  # the iteration's number
+        else:
+            carried = carried[: len(names) - node.attrs.get("num_scan_inputs", len(names))]
+        # A Loop's trip count and an old Scan's lengths come first.
+        is_shifted = node.op_type == "Loop" or len(node.inputs) > len(names)
+        starts = node.inputs[is_shifted:]
+        yield from itertools.islice(
+            itertools.zip_longest(names, starts, carried, fillvalue=""), len(names)
+        )
 
 
 def _bodies_first(graph: SourceGraph) -> Iterable[SourceNode]:

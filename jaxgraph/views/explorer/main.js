@@ -14,7 +14,7 @@ let active = panes[0]; // the view that the keys move in
 active.section.classList.add("open");
 
 for (const view of [...zoomable, tree, story])
-  view.surface.addEventListener("focusin", () => (active = view));
+  (view.section ?? view.surface).addEventListener("focusin", () => (active = view));
 for (const view of zoomable) view.section.querySelector(".zoom").onclick = () => toggleZoom(view);
 for (const pane of panes)
   pane.section.querySelector("header").onclick = (event) =>

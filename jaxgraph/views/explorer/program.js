@@ -34,22 +34,23 @@ const tensors = program.graph.tensors.map(([name, type, isWeight]) => ({
   isWeight,
   readers: [],
 }));
+
+// An input of a loop's body is at first its `start`, and later what is `carried` back to it.
+for (const numbers of program.graph.feeds) {
+  const [input, start, carried] = numbers.map((number) => tensors[number]);
+  Object.assign(input, { start, carried, type: input.type || (carried?.type ?? "") });
+}
+const withStarts = (tensor) => (tensor ? [tensor, ...withStarts(tensor.start)] : []);
+
 const vertices = program.graph.vertices;
 for (const vertex of vertices) {
   for (const key of ["inputs", "gathers", "outputs"])
     vertex[key] = vertex[key].map((number) => tensors[number]);
-  vertex.reads = unique([...vertex.inputs, ...vertex.gathers]);
+  vertex.reads = unique([...vertex.inputs.flatMap(withStarts), ...vertex.gathers]);
   vertex.nodes = links[vertex.link].nodes;
   for (const node of vertex.nodes) node.vertex ??= vertex;
   for (const tensor of vertex.reads) tensor.readers.push(vertex);
   for (const tensor of vertex.outputs) tensor.writer = vertex;
-}
-
-// From `compare`. A node with several results has the largest of their errors.
-for (const [number, error, accumulated] of program.errors ?? []) {
-  const node = nodes[number];
-  node.error = Math.max(node.error ?? 0, error ?? Infinity);
-  node.accumulated = Math.max(node.accumulated ?? 0, accumulated ?? Infinity);
 }
 
 /** The slowest first, or without a profile in XLA's order. */
@@ -60,9 +61,6 @@ function namesOf({ name }) {
   const local = name.split("/").at(-1);
   return [name, local, local.replace(/[.-]/g, "_")];
 }
-
-const kernelsCalled = (name) =>
-  kernels.filter((kernel) => namesOf(kernel).includes(name.replace(/^%/, "")));
 
 const listings = new Map(program.panes.map((pane) => [pane.name, readListing(pane)]));
 
@@ -140,13 +138,17 @@ function ancestors(module) {
   return module ? [module, ...ancestors(module.parent)] : [];
 }
 
+/** The innermost module that holds them all. */
+function commonModule(someModules) {
+  const paths = unique(someModules).map(ancestors);
+  return paths[0]?.find((each) => paths.every((path) => path.includes(each))) ?? root;
+}
+
 // A kernel's time is never split: it goes to the innermost module that holds all of its nodes.
 for (const kernel of kernels) {
-  const homes = unique(kernel.link.nodes.map((node) => node.module)).map(ancestors);
-  const common = homes[0]?.filter((each) => homes.every((home) => home.includes(each))) ?? [root];
-  kernel.home = common[0];
+  kernel.home = commonModule(kernel.link.nodes.map((node) => node.module));
   kernel.home.kernels.push(kernel);
-  for (const module of common) module.seconds += kernel.seconds;
+  for (const module of ancestors(kernel.home)) module.seconds += kernel.seconds;
 }
 
 /** A call or a loop, with all that lies in it. */

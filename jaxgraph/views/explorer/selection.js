@@ -37,11 +37,10 @@ class Selection {
   static ofHash(hash) {
     const asked = new URLSearchParams(hash.slice(1));
     const [pane, number] = (asked.get("line") ?? "").split(":");
-    const node = nodes.find((each) => each.id === asked.get("node"));
-    const named = kernelsCalled(asked.get("kernel") ?? "");
-    const kernel =
-      named.find((each) => each.name === asked.get("kernel")) ?? (named.length === 1 && named[0]);
-    const module = modules.get(asked.get("module"));
+    const named = (key, find) => asked.has(key) && find(asked.get(key))[0];
+    const node = named("node", nodesCalled);
+    const kernel = named("kernel", kernelsCalled);
+    const module = named("module", modulesCalled);
     const line = listings.get(pane)?.lines[number - 1];
     if (node) return Selection.ofNode(node);
     if (kernel) return Selection.ofKernel(kernel);

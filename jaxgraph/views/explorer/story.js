@@ -31,6 +31,54 @@ function nodeChip(node, isInferred) {
   return titled(chip, `${node.id} (${node.op}${isInferred ? ", inferred" : ""})`);
 }
 
+function moduleChip(module) {
+  const pick = () => select(Selection.ofModule(module));
+  return titled(
+    button("chip", pick, element("span", "", abbreviated(module.path, 2))),
+    module.path,
+  );
+}
+
+/** Any of a text, a node and an error from the overlay. */
+function figureLine({ text, node, module, error }) {
+  return element(
+    "div",
+    "ranked",
+    text && element("span", "text", text),
+    node && nodeChip(node),
+    module && moduleChip(module),
+    error !== undefined && element("span", "detail", formatError(error)),
+  );
+}
+
+/** What the overlay says of the selection. */
+function overlayFacts({ node, nodes: members }) {
+  const errors = overlay.measures
+    .filter((measure) => measure.of(members) !== undefined)
+    .map(({ of, remark }, i) => fact(i ? "" : "error", `${formatError(of(members))} ${remark}`));
+  const others = overlay.nodeFacts.get(node) ?? [];
+  const facts = [...errors, ...others.map((each) => fact(each.term, figureLine(each)))];
+  return facts.length > 0 && element("dl", "", facts);
+}
+
+function overlayOverview() {
+  const rankings = [
+    ["Nodes that add most error", "node", rankedByError(nodes)],
+    ["Modules that add most error", "module", rankedModules()],
+  ];
+  return [
+    [...Map.groupBy(overlay.facts, (each) => each.term)].map(([term, facts]) =>
+      section(term, some(facts, 3, figureLine)),
+    ),
+    rankings.map(([title, kind, ranked]) =>
+      section(
+        title,
+        some(ranked, 5, ({ entry, error }) => figureLine({ [kind]: entry, error })),
+      ),
+    ),
+  ];
+}
+
 function kernelLink(kernel) {
   const link = button("link", () => select(Selection.ofKernel(kernel)), kernel.name);
   return titled(
@@ -91,13 +139,15 @@ function tensorLine({ name, type, isWeight }, others) {
   return element("div", "tensor", element("code", "", breakable(name)), detail, chips);
 }
 
+const writersOf = (tensor) => [...withStarts(tensor), tensor.carried].map((each) => each?.writer);
+
 function signature({ attributes, inputs, outputs }) {
   const facts = attributes.map(([name, value]) => fact(name, value));
   return [
     section("Attributes", facts.length ? [element("dl", "attributes", facts)] : []),
     section(
       "Inputs",
-      some(inputs, 8, (tensor) => tensorLine(tensor, [tensor.writer])),
+      some(inputs, 8, (tensor) => tensorLine(tensor, writersOf(tensor))),
     ),
     section(
       "Outputs",
@@ -121,10 +171,6 @@ function nodeHeading(node) {
           button("link", () => select(Selection.ofModule(module)), breakable(module.path)),
         ),
       parent && fact("inside", nodeChip(parent)),
-      node.error !== undefined && [
-        fact("error", `${formatError(node.error)} arises here`),
-        fact("", `${formatError(node.accumulated)} has accumulated`),
-      ],
     ),
   ];
 }
@@ -154,6 +200,7 @@ function selectionStory() {
   const list = (tag, items) => (items.length ? [element(tag, "", items)] : []);
   return [
     heading(selection),
+    overlayFacts(selection),
     time.seconds > 0 &&
       element(
         "dl",
@@ -191,17 +238,16 @@ function selectionStory() {
 
 function overview() {
   const slowest = rankedKernels.filter((kernel) => kernel.seconds);
-  const worst = nodes.filter((node) => node.error).sort((a, b) => b.error - a.error);
-  const errorLine = (node) =>
-    element("div", "ranked", nodeChip(node), element("span", "detail", formatError(node.error)));
   return [
     selection.missing &&
       element("p", "warning", `This report has nothing called ${selection.missing}.`),
-    element(
-      "p",
-      "detail",
-      "Click a node of the graph or a line of a pane, and its counterparts light up in the others.",
-    ),
+    program.overlay
+      ? overlayOverview()
+      : element(
+          "p",
+          "detail",
+          "Click a node of the graph or a line of a pane, and its counterparts light up in the others.",
+        ),
     profile &&
       element(
         "dl",
@@ -212,7 +258,6 @@ function overview() {
           `${formatSeconds(profile.wallSeconds)}, the mean of ${counted(profile.runs, "run")}`,
         ),
       ),
-    section("Where most error arises", some(worst, 10, errorLine)),
     section("Slowest kernels", some(slowest, 5, kernelCard)),
   ];
 }

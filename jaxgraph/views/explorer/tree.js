@@ -132,39 +132,44 @@ class Tree {
 
   #stepThroughMatches(step) {
     const matches = unique([...this.#found.exact, ...this.#matches, ...this.#found.kernels]);
-    const position = this.#isNewQuery ? -1 : matches.indexOf(selection.kernel ?? selection.node);
+    const current = selection.kernel ?? selection.node ?? selection.module;
+    const position = this.#isNewQuery ? -1 : matches.indexOf(current);
     const entry = matches.at(position < 0 ? Math.min(step, 0) : (position + step) % matches.length);
     this.#isNewQuery = false;
     if (entry) select(selectionOf(entry), { isStep: position >= 0 });
   }
 
+  /** Nodes and kernels that the query names in full come first, outside their modules. */
   #list() {
-    const items = [];
+    const first = new Set(
+      this.#found.exact.filter((entry) => isKernel(entry) || this.#matches.has(entry)),
+    );
+    const isListed = (node) => this.#matches.has(node) && !first.has(node);
+    const items = [...first].map((entry) => ({ entry, depth: 0 }));
     const visit = (module, depth) => {
       for (const entry of module.entries) {
-        const count = sum(entry.nodes ?? [entry], (node) => this.#matches.has(node));
+        const count = sum(entry.nodes ?? [entry], isListed);
         if (count) items.push({ entry, depth, count });
         if (count && this.#open.has(entry)) visit(entry, depth + 1);
       }
     };
     visit(root, 0);
-    const found = this.#found.kernels.map((entry) => ({ entry, depth: 0 }));
-    this.rows.setItems(
-      this.#found.exact.some(isKernel) ? [...found, ...items] : [...items, ...found],
-    );
+    for (const entry of this.#found.kernels) if (!first.has(entry)) items.push({ entry, depth: 0 });
+    this.rows.setItems(items);
   }
 
   #build({ entry, depth, count }) {
     let row;
     if (isKernel(entry)) row = this.#kernelRow(entry);
-    else row = isModule(entry) ? this.#moduleRow(entry, count) : this.#nodeRow(entry);
+    else row = isModule(entry) ? this.#moduleRow(entry, count) : this.#nodeRow(entry, depth);
     row.style.paddingLeft = `${6 + 12 * depth}px`;
     return Object.assign(row, { role: "treeitem", ariaLevel: depth + 1 });
   }
 
   #moduleRow(module, count) {
-    const time = profile && module.seconds ? `${formatSeconds(module.seconds)} · ` : "";
+    const time = profile && module.seconds ? `${formatSeconds(module.seconds)} own · ` : "";
     const detail = element("span", "detail", time + counted(count, "node"));
+    if (time) detail.title = "Its own time is that of the kernels that hold only its nodes";
     const row = element(
       "div",
       "row module",
@@ -180,8 +185,8 @@ class Tree {
     return titled(element("div", "row found-kernel", element("code", "name", name), detail), name);
   }
 
-  #nodeRow(node) {
-    const prefix = `${node.module.path}/`;
+  #nodeRow(node, depth) {
+    const prefix = depth ? `${node.module.path}/` : "/";
     const id = node.id.replace(/^\//, "");
     const name = element(
       "span",
