@@ -82,9 +82,13 @@ class Compiler(ProcessLocal):
 
     def for_outputs(self, names: Collection[str]) -> Compiler:
         """The model with only these outputs and the nodes that they need. It shares the weights."""
+        return self.for_graph(pruned(self.source.graph, names))
+
+    def for_graph(self, graph: SourceGraph) -> Compiler:
+        """For a graph that is derived from this one, and shares its weights and its interface."""
         part = object.__new__(Compiler)
         vars(part).update(vars(self))
-        part.source = dataclasses.replace(self.source, graph=pruned(self.source.graph, names))
+        part.source = dataclasses.replace(self.source, graph=graph)
         part._forget_programs()
         return part
 
