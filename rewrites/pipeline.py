@@ -22,6 +22,7 @@ from jaxgraph.rewrites.simplify import (
     quantized,
     scales,
     shapes,
+    slices,
 )
 from jaxgraph.rewrites.targets import (
     cpu,
@@ -137,7 +138,11 @@ _ALGEBRA: Rules = (
 PASSES = (
     # First, before other rules blur the exporters' spelling.
     Pass("recognition", (*_CLEANUP, *_RECOGNITION), is_portable=True),
-    Pass("algebra", (*_CLEANUP, *_ALGEBRA), is_portable=True),
+    Pass(
+        "algebra",
+        (*_CLEANUP, *_ALGEBRA, Only([_RUN], slices.slice_before_product)),
+        is_portable=True,
+    ),
     # Before `fold_dequantize`, which makes floats of the weights that these leave.
     Pass(
         "integer kernels",
