@@ -17,6 +17,7 @@ from jaxgraph.compiler.state_pairs import pairs_of
 from jaxgraph.converters.reading.files import Source
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error
+from jaxgraph.generation.session import Session
 from jaxgraph.interop.jax_function import PureFunction
 from jaxgraph.ir.printer import printable
 from jaxgraph.limits import Limits, exhaustion_as_error
@@ -169,8 +170,9 @@ class Model:
 
     def with_state(
         self,
-        state: Mapping[str, str | None],
+        state: Mapping[str, str | None] | None = None,
         *,
+        names: Mapping[str, str] | None = None,
         dims: Mapping[str, int | range] | None = None,
         **compile_options: Any,
     ) -> StatefulProgram:
@@ -179,7 +181,10 @@ class Model:
         Args:
             state: for an input's name, the output that feeds it. A `*` stands for the same text
                 in both, as in `{"past.*": "present.*"}`. An input without such an output, or with
-                None for it, keeps what it was last given.
+                None for it, keeps what it was last given. By default, a KV cache under its usual
+                names.
+            names: for `generate`, the model's own names for "input_ids", "attention_mask",
+                "position_ids", "cache_position", "use_cache_branch" or "logits".
             dims: a size or a range of sizes for each of the model's named dimensions. One step is
                 compiled now, and `warm_up` compiles the rest. Other sizes compile when they come.
         """
@@ -190,7 +195,8 @@ class Model:
         compiler, pairs = self._compiler, pairs_of(self._compiler.source.graph, state)
         options, trials = tuned(compiler, options, {}, expected, pairs)
         runner = Runner(compiler, options, compiler.compilation(options, state=pairs), expected)
-        return StatefulProgram(State(runner), trials)
+        is_for_run = state is not None and dims is not None
+        return StatefulProgram(Session(State(runner), names, is_for_run), trials)
 
     def diagnose(
         self,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,14 @@ import numpy as np
 from jaxgraph.compiler.empty_branches import EmptyBranches
 from jaxgraph.compiler.inputs import require_shape
 from jaxgraph.converters.importing.frontier import DataType
-from jaxgraph.converters.reading.source import Declared, SourceGraph
+from jaxgraph.converters.reading.source import Declared, Dim, SourceGraph
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.ir.dims import value_of
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.axes import Shape
+
+# The names that exporters give to KV caches.
+_USUAL_PATTERNS = (("past_key_values*", "present*"), ("past*", "present*"))
 
 
 class Pair(NamedTuple):
@@ -25,6 +29,13 @@ class Pair(NamedTuple):
     result: Declared
     empties: frozenset[Shape]  # the empty constants that a branch returns for it
     placeholders: frozenset[Shape]  # those among them that stand for "unchanged"
+    batch_axis: int | None = None
+    cache_axis: int | None = None  # the one that each step appends to
+
+    @property
+    def is_set_once(self) -> bool:
+        """As an encoder's keys are."""
+        return self.output is None or bool(self.placeholders)
 
     def is_fed_by(self, result: DataType) -> bool:
         """False for a placeholder. A result that the input cannot take is refused."""
@@ -70,7 +81,9 @@ class Pair(NamedTuple):
         return batched if shape.count(None) > 1 else empty, batched
 
 
-def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None]) -> tuple[Pair, ...]:
+def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None] | None) -> tuple[Pair, ...]:
+    """Without `patterns`, the KV caches that have the usual names."""
+    patterns = _usual_patterns(graph) if patterns is None else patterns
     if not isinstance(patterns, Mapping) or not patterns:
         raise Error(f"the state must map names of inputs to those of outputs, not {patterns!r}")
     results = dict(zip(graph.outputs, graph.output_types, strict=True))
@@ -94,7 +107,35 @@ def pairs_of(graph: SourceGraph, patterns: Mapping[str, str | None]) -> tuple[Pa
     ]
     for pair in pairs:
         _require_fit(pair)
-    return tuple(pairs)
+    others = [each.shape or () for name, each in graph.inputs.items() if name not in found]
+    return tuple(_with_axes(pair, others) for pair in pairs)
+
+
+def _usual_patterns(graph: SourceGraph) -> dict[str, str | None]:
+    for pattern, template in _USUAL_PATTERNS:
+        with contextlib.suppress(Error):
+            _matches(graph, pattern, template)
+            return {pattern: template}
+    usual = ", and for ".join(f"{a!r} fed by {b!r}" for a, b in _USUAL_PATTERNS)
+    raise Error(
+        f"the model has no KV cache under a usual name: with_state looked for inputs {usual}. "
+        'Export it with its cache, or give the names, as in with_state({"cache.*": "new_cache.*"})'
+    )
+
+
+def _with_axes(pair: Pair, others: Sequence[tuple[Dim, ...]]) -> Pair:
+    """Reads the axes' roles from their names. `others` are the shapes of the inputs of a step."""
+    old = pair.declared.shape or ()
+    new = pair.result.shape or (None,) * len(old)
+    free = [axis for axis, dim in enumerate(old) if not isinstance(dim, int)]
+    kept = [axis for axis in free if old[axis] and old[axis] == new[axis]]
+    shared = [axis for axis in free if old[axis] and any(old[axis] in shape for shape in others)]
+    is_batched = any(shape and not isinstance(shape[0], int) for shape in others)
+    batch = next(iter([axis for axis in shared if axis in kept] or free[:is_batched]), None)
+    lengths = [axis for axis in free if axis != batch and axis not in kept]
+    usual = len(old) - 2  # as in [batch, heads, length, size]
+    length = usual if usual in lengths else next(iter(lengths), None)
+    return pair._replace(batch_axis=batch, cache_axis=None if pair.is_set_once else length)
 
 
 def _matches(

@@ -14,11 +14,14 @@ from jaxgraph.compiler.forms import CACHE_AXIS, Form
 from jaxgraph.compiler.holding import Offsets, Read
 from jaxgraph.compiler.plan import Call
 from jaxgraph.converters.importing.frontier import Data, Frontier, HostNode, type_of
+from jaxgraph.converters.importing.index_checks import IndexCheck
 from jaxgraph.ir.types import TensorType, invert
 from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.weights import put_together
 from jaxgraph.serving.run import Run
 from jaxgraph.util.memory import aligned_empty
+
+Report = tuple[Sequence[IndexCheck], Array]  # a stage's bounds checks, and how they came out
 
 
 class Held(NamedTuple):
@@ -72,6 +75,7 @@ class Step(Run):
         self._written = held.written
         self._types, self._buffers, self._forms = map(list, held[:3])
         self._launched: tuple[Call, Sequence[Array]] | None = None
+        self.reports: list[Report] = []  # for a caller that does not read the checks at once
 
     def advanced(self, outputs: dict[str, Data]) -> Held:
         """The state after the step."""
@@ -160,6 +164,8 @@ class Step(Run):
 
     def _launch(self, call: Call, arrays: list[Array]) -> list[Array]:
         results = super()._launch(call, arrays)
+        for index, checks in () if self.reads_checks else call.plan.stage.imported.checks.items():
+            self.reports.append((checks, results[index]))
         if call.plan.stage.holding.ends_step:
             self._launched = call, results
         return results

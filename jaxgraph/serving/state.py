@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from jaxgraph.limits import exhaustion_as_error, require_bytes
 from jaxgraph.ops.folding import evaluate
 from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.processes import ProcessLocal
+from jaxgraph.serving import rearranging
 from jaxgraph.serving.first_step import require_one_start, require_steady_axes
 from jaxgraph.serving.held import Held, Step, is_lost, slot_of
 from jaxgraph.serving.run import Caller
@@ -34,54 +34,58 @@ class State(ProcessLocal):
         if runner.options.partitioning:
             raise Error("a state cannot be combined with a mesh")
         self.runner, compiler, graph = runner, runner.compiler, runner.source.graph
-        self._pairs, self._constants = runner.compilation.stages.state, graph.constants
-        self._names = dict.fromkeys(pair.input for pair in self._pairs)
+        self.pairs, self._constants = runner.compilation.stages.state, graph.constants
+        self._names = dict.fromkeys(pair.input for pair in self.pairs)
         self.runner.interface = interface = copy.copy(compiler.interface)
         interface.required = {k: x for k, x in interface.required.items() if k not in self._names}
-        fed_back = {pair.output for pair in self._pairs}
+        fed_back = {pair.output for pair in self.pairs}
         self.outputs = [name for name in graph.outputs if name not in fed_back]
-        self._held: Held | None = None
+        self.held: Held | None = None
         self._step: Step | None = None  # the one under way
         self._has_failed = False
-        self._lock = threading.Lock()
         if runner.expected:
             self.runner.prepare(self._as_at_first)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> State:
-        """A conversation that goes on from here, with buffers of its own."""
-        self._acquire()
-        try:
-            self._require_whole({})
-            twin = object.__new__(State)
-            own = {"runner": self.runner.copy(), "_lock": threading.Lock()}
-            vars(twin).update(vars(self), **own, _held=self._held and self._held.copy())
-            return twin
-        finally:
-            self._lock.release()
+    def copy(self) -> State:
+        """One that goes on from here, with buffers of its own."""
+        self.require_whole()
+        twin = object.__new__(State)
+        vars(twin).update(
+            vars(self), runner=self.runner.copy(), held=self.held and self.held.copy()
+        )
+        return twin
 
     def reset(self) -> None:
-        self._acquire()
-        self._held, self._has_failed = None, False
-        self._lock.release()
+        self.held, self._has_failed = None, False
 
-    def step(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
-        self._acquire()
+    def step(self, values: dict[str, Any]) -> dict[str, Data]:
+        """`values` are as the runner has accepted them."""
+        self.require_whole(values)
+        before = self.held
         try:
-            values, before = self.runner.accept(inputs), self._held
-            self._require_whole(values)
-            try:
-                with exhaustion_as_error:
-                    _, outputs, self._held = self._advance(values, before)
-                    returned, self._has_failed = self.returned(outputs), False
-                    return returned
-            except BaseException:  # Ctrl-C too. If a buffer is lost even so, the next step says so.
-                self._held, self._has_failed = before, True
-                if before and self._step:
-                    self._held = self._step.undone(before)
-                raise
+            with exhaustion_as_error:
+                _, outputs, self.held = self._advance(dict(values), before)
+                returned, self._has_failed = self.returned(outputs), False
+                return returned
+        except BaseException:  # Ctrl-C too. If a buffer is lost even so, the next step says so.
+            self.held, self._has_failed = before, True
+            if before and self._step:
+                self.held = self._step.undone(before)
+            raise
         finally:
             self._step = None
-            self._lock.release()
+
+    def select(self, rows: Any) -> np.ndarray:
+        """It returns the rows as it has understood them."""
+        held = self._begun()
+        rows = rearranging.checked_rows(rows, rearranging.batch_size(held, self.pairs))
+        self.held = rearranging.selected(held, self.pairs, rows)
+        return rows
+
+    def rewind(self, length: Any) -> None:
+        held = self._begun()
+        length = rearranging.checked_length(length, rearranging.cache_length(held, self.pairs))
+        self.held = rearranging.shortened(held, self.pairs, length)
 
     def returned(self, outputs: dict[str, Data]) -> dict[str, Data]:
         """Those that feed no input, on the host."""
@@ -90,9 +94,9 @@ class State(ProcessLocal):
 
     def rehearsal(self, inputs: Mapping[str, Any]) -> Callable[[Caller], dict[str, Data]]:
         """What runs the next step as often as it is called, on a copy of the state."""
-        twin, values = copy.deepcopy(self), self.runner.accept(inputs)
+        twin, values = self.copy(), self.runner.accept(inputs)
         twin.runner = self.runner
-        step, _, after = twin._advance(dict(values), twin._held)
+        step, _, after = twin._advance(dict(values), twin.held)
         others = {name: x for name, x in values.items() if name not in self._names}
 
         def again(caller: Caller) -> dict[str, Data]:
@@ -113,7 +117,7 @@ class State(ProcessLocal):
                 forms[write.slot, type][0].add(write.form)
             for slot, _, form in holding.reads:
                 has_offsets = bool(holding.offsets and slot in holding.offsets.slots)
-                written, read = forms[slot, types[self._pairs[slot].input]]
+                written, read = forms[slot, types[self.pairs[slot].input]]
                 read.add((form, has_offsets))
                 # A rewind, a ragged batch and a refused step leave rows to clear.
                 written.update([form] if slot in holding.appended else [])
@@ -122,12 +126,8 @@ class State(ProcessLocal):
                 if old[:3] != new[:3] or new.is_zeroed or has_offsets:
                     self.runner.compilation.stages.mover(old, new, has_offsets)
 
-    def _acquire(self) -> None:
-        if not self._lock.acquire(blocking=False):
-            raise Error("another thread is using this state: call with_state once for each thread")
-
-    def _require_whole(self, given: Mapping[str, Any]) -> None:
-        buffers = self._held.buffers if self._held and self._has_failed else ()
+    def require_whole(self, given: Container[str] = ()) -> None:
+        buffers = self.held.buffers if self.held and self._has_failed else ()
         for name, buffer in zip(self._names, buffers, strict=False):
             if name not in given and is_lost(buffer):
                 raise Error(
@@ -135,13 +135,19 @@ class State(ProcessLocal):
                     f"{name!r}, so the state must be reset: call reset()"
                 )
 
+    def _begun(self) -> Held:
+        self.require_whole()
+        if self.held is None:
+            raise Error("there is no state yet: run a step, or generate")
+        return self.held
+
     def _advance(self, values: dict[str, Any], held: Held | None) -> _Outcome:
         """What is given of the state replaces what is held. What is neither begins as zeros."""
         if held and self._names.keys().isdisjoint(values):
             return self._run(values, held)
         slots = dict(zip(self._names, held.slots() if held else (), strict=False))
         slots |= {name: slot_of(values.pop(name)) for name in self._names if name in values}
-        if not (missing := [pair for pair in self._pairs if pair.input not in slots]):
+        if not (missing := [pair for pair in self.pairs if pair.input not in slots]):
             return self._run(values, Held.of(map(slots.__getitem__, self._names)))
         errors = []
         for guess in self._guesses(missing, values | {k: x[0] for k, x in slots.items()}):
@@ -150,7 +156,7 @@ class State(ProcessLocal):
             try:
                 outcome = self._run(values, start)
                 zeros = [pair for pair in missing if pair.input not in self._constants]
-                for pair, *types in zip(self._pairs, start.types, outcome[2].types, strict=True):
+                for pair, *types in zip(self.pairs, start.types, outcome[2].types, strict=True):
                     if pair in zeros:
                         require_steady_axes(pair, *types)
                 arrays = {name: x[1] for name, x in (slots | firsts).items()}
@@ -202,7 +208,7 @@ class State(ProcessLocal):
         """With each empty cache as a first step makes it up, and each default as it is held."""
         made_up = [
             pair
-            for pair in self._pairs
+            for pair in self.pairs
             if pair.input not in types
             or (pair.output and not getattr(types[pair.input], "size", 1))
         ]

@@ -35,7 +35,7 @@ def test_int4_weights_stay_small():
     size = sum(file.stat().st_size for file in path.parent.glob("model.onnx*"))
     decoder = jaxgraph.load(path).with_state(generation.STATE, dims=STEP, target="h100")
     assert sum(kernel.bytes for kernel in decoder.kernels()) < 130e6
-    assert decoder._state.runner.first.report().weight_bytes < 2 * size
+    assert decoder._shown().first.report().weight_bytes < 2 * size
 
 
 @pytest.mark.parametrize("name", ["smollm2-optimum", "smollm2-int4"])

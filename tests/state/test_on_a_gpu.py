@@ -104,7 +104,7 @@ def test_a_layer_takes_11_kernels(kind):
 
 @pytest.mark.gpu_compiler
 def test_the_tuner_has_the_choices_of_a_token():
-    graph = token("int4", 1)._state.runner.first.imported.graph
+    graph = token("int4", 1)._shown().first.imported.graph
     ops = {node.op for node in graph}
     assert {each.name for each in alternatives("gpu") if each.changes(fired(graph), ops)} >= {
         "without codes_in_row_product",
@@ -150,4 +150,4 @@ def test_the_rules_keep_the_logits(kind, batch, without, with_a_gpus_rules):
         actual, expected = (each.step(step).astype(np.float32) for each in (ours, theirs))
         bound = 2**-5 if kind == "optimum" else 2**-8  # a few roundings to 8 or 11 bits
         assert np.linalg.norm(actual - expected) < bound * np.linalg.norm(expected)
-    assert "hold_as_attention_reads" in fired(decoder._state.runner.first.imported.graph)
+    assert "hold_as_attention_reads" in fired(decoder._shown().first.imported.graph)

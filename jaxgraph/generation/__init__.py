@@ -1,0 +1,1 @@
+"""Text generation on a held KV cache: prefill, decode, sampling and beam search."""
