@@ -32,13 +32,13 @@ def transcribe() -> bool:
     """Piper speaks the sentence, so that no recording is needed."""
     folder = zoo.path("whisper").parent
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    heard = processor(_speech(), sampling_rate=16000, return_tensors="pt").input_features
+    heard = processor(speech(), sampling_rate=16000, return_tensors="pt").input_features
     model = ORTModelForSpeechSeq2Seq.from_pretrained(folder, use_merged=True)
     parts = [model.encoder, model.decoder]
     return agrees(parts, lambda: processor.decode(model.generate(heard, language="en")[0]))
 
 
-def _speech() -> np.ndarray:
+def speech() -> np.ndarray:
     repository, file = zoo.PUBLISHED["piper"]
     phonemes = json.loads(Path(hf_hub_download(repository, f"{file}.json")).read_text())[
         "phoneme_id_map"

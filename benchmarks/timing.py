@@ -54,7 +54,11 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def race(calls: Mapping[str, Callable[[], object]], rounds: int = 25) -> dict[str, float]:
-    """The median time of each call, after three rounds that warm up."""
-    times = [{name: seconds(call) for name, call in calls.items()} for _ in range(3 + rounds)]
-    return {name: statistics.median(row[name] for row in times[3:]) for name in calls}
+def race(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 25, warm_rounds: int = 3
+) -> dict[str, float]:
+    """The median time of each call, after the rounds that warm up."""
+    times = [
+        {name: seconds(call) for name, call in calls.items()} for _ in range(warm_rounds + rounds)
+    ]
+    return {name: statistics.median(row[name] for row in times[warm_rounds:]) for name in calls}

@@ -233,6 +233,7 @@ PASSES = (
                 small_weights.float16_dot_in_float32,
                 cpu.sum_bytes_as_floats,
                 cpu.store_few_scores,
+                cpu.stack_grouped_queries,
             ),
         ),
     ),

@@ -31,8 +31,9 @@ from jaxgraph.serving.held import Held, Report, Step
 from jaxgraph.serving.runner import Runner, Types
 from jaxgraph.util.cache import Cache
 
-# A prompt goes through in chunks, each padded to one of these lengths.
-CHUNK_LENGTHS = (16, 64, 256)
+# A prompt goes through in chunks, each padded to one of these lengths. The longer ones stay just
+# below a power of two, so that they and the cache's margin do not spill into the next capacity.
+CHUNK_LENGTHS = (16, 60, 252)
 _DECODERS_KEPT = 8  # for each model
 
 _decoders = weakref.WeakKeyDictionary[Compiler, Cache["Decoder"]]()

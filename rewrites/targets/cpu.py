@@ -154,6 +154,31 @@ def store_few_scores(b: Builder, root: Node) -> Outcome:
     return b.attention(*root.inputs, like=root, **{**root.attrs, "stores_scores": True})
 
 
+_MANY_SCORES = 1 << 13  # for each head
+
+
+@rule(Op("attention"))
+def stack_grouped_queries(b: Builder, root: Node) -> Outcome:
+    """Make one head of a group's queries, and tile the mask, so that XLA fuses a whole prefill.
+
+    Otherwise the scores are reshaped for the mask, which parts the two products.
+    """
+    q, k, v, *masks = root.inputs
+    (batch, heads, queries, size), (_, groups, keys, _) = q.shape, k.shape
+    if heads == groups or queries == 1 or queries * keys < _MANY_SCORES or not masks:
+        return None
+    if any(
+        mask.rank < 2 or mask.shape[-2] != queries or math.prod(mask.shape[-3:-2]) > 1
+        for mask in masks
+    ):
+        return Declined("its mask differs between heads, or not between queries")
+    copies = heads // groups
+    stacked = b.reshape(q, shape=(batch, groups, copies * queries, size), like=root)
+    tiled = (b.concat(*[mask] * copies, axis=mask.rank - 2, like=root) for mask in masks)
+    y = b.attention(stacked, k, v, *tiled, like=root, **root.attrs)
+    return b.reshape(y, shape=root.output.shape, like=root)
+
+
 @rule(Op("attention"))
 def guard_attention_result(b: Builder, root: Node) -> Outcome:
     """Zero the NaNs of attention's result, since a guard on the softmax cuts XLA's kernel up."""
