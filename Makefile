@@ -53,6 +53,7 @@ models: $(EXPORT_VENV)/.installed $(OPTIMUM_VENV)/.installed $(KERAS_VENV)/.inst
 test-models: $(FULL) models
 	$(BIN)/pytest -m models $(ARGS)
 	$(OPTIMUM_VENV)/bin/python -m benchmarks.optimum_generate
+	$(OPTIMUM_VENV)/bin/python -m tests.notebook.without_kernel
 
 benchmark: $(FULL) models
 	$(BIN)/pip $(INSTALL) openvino
@@ -60,6 +61,7 @@ benchmark: $(FULL) models
 		buckets index_checks dots startup symbols scale growth load debugging explorer \
 		decoding op_families quantization_errors restart trees tuning token_kernels; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
+	$(BIN)/python -m benchmarks.generate --genai $(EXPORT_VENV)/bin/python
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -70,7 +70,7 @@ def searched_steps(
     scores = np.full((len(rows), count), -np.inf, np.float32)
     scores[:, 0] = 0  # the others are copies of it
     words = logits.values.shape[1]
-    penalty = Penalty.of(request.repetition_penalty, [rows[i] for i in owners], words)
+    penalty = Penalty.of(request.repetition_penalty, [rows[i] for i in owners.tolist()], words)
     beams = on_device(Beams(scores, np.array(request.eos, np.int32), penalty), cache)
 
     def choose(values: Array, forced: np.ndarray) -> Choice:

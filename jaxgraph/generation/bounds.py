@@ -6,7 +6,7 @@ They let a bad request be refused before it runs. What they miss, a step's bound
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,14 +81,13 @@ class _Tables:
 
     def _addend(self, node: SourceNode) -> int | None:
         addend = self._constant(node.inputs[1]) if node.op_type == "Add" else None
-        is_number = addend is not None and addend.size == 1 and addend.dtype.kind == "i"
-        return addend.item() if is_number else None
+        return None if addend is None or addend.size != 1 else int(addend.item())
 
     def _rows(self, name: str) -> int | None:
         table = self._constant(name)
         return len(table) if table is not None and table.ndim == 2 else None
 
-    def _constant(self, name: str) -> Any:
+    def _constant(self, name: str) -> np.ndarray | None:
         node = self._producers.get(name)
         is_inline = node and node.op_type == "Constant"
         constant = node.attrs.get("value") if node and is_inline else self._constants.get(name)

@@ -52,6 +52,8 @@ class Decoder:
     def __init__(self, compiler: Compiler, pairs: tuple[Pair, ...], roles: Roles) -> None:
         _require_caches(pairs)
         self.pairs, self.roles, graph = pairs, roles, compiler.source.graph
+        self._caches = [(i, x.cache_axis) for i, x in enumerate(pairs) if x.cache_axis is not None]
+        self.first_cache = self._caches[0]  # its slot and its axis
         self._declared = graph.inputs
         self.bounds = bounds_of(graph, roles)
         self.ids_shape = graph.inputs[roles.input_ids].shape or (None, None)
@@ -105,13 +107,13 @@ class Decoder:
 
     def sizes_in(self, expected: Signature) -> tuple[Sequence[int], int]:
         """The batch sizes and the longest conversation that `dims` gives."""
-        pair = next(pair for pair in self.pairs if pair.cache_axis is not None)
+        slot, cache_axis = self.first_cache
 
         def sizes(input: str, axis: int) -> Sequence[int]:
             ladder = expected.ladders.get(str((self._declared[input].shape or ())[axis]))
             return (ladder and ladder.sizes) or [expected.types[input].shape[axis]]  # type: ignore[union-attr]
 
-        longest = sizes(pair.input, pair.cache_axis or 0)[-1] + sizes(self.roles.input_ids, 1)[-1]
+        longest = sizes(self._names[slot], cache_axis)[-1] + sizes(self.roles.input_ids, 1)[-1]
         return sizes(self.roles.input_ids, 0), longest
 
     def step(
@@ -124,6 +126,12 @@ class Decoder:
         step.take(Held.of([*held.slots(), *slots])._replace(written=held.written))
         values = self._values(held.types, ids.shape, inputs) | {LENGTHS: lengths}
         after = step.advanced(runner.finish(step, *runner.begin(values), values))
+        for slot, axis in self._caches:
+            if after.types[slot].shape[axis] != held.types[slot].shape[axis] + ids.shape[1]:
+                raise Error(
+                    f"generation needs a KV cache that each step extends, but {ids.shape[1]} ids "
+                    f"took {self._names[slot]!r} from {held.types[slot]} to {after.types[slot]}"
+                )
         held = Held(after.types[:-2], after.buffers[:-2], after.forms[:-2], after.written)
         return held, Logits(after.buffers[-1], step.reports)
 
@@ -151,7 +159,8 @@ class Decoder:
             if length and pair.cache_axis is not None and not all(type(x) is int for x in dims):
                 inferred = self._inferred.get((), functools.partial(self._infer, batch, inputs))
                 dims = [sizes.get(axis, n) for axis, n in enumerate(inferred[pair.output].shape)]
-            return TensorType(pair.declared.dtype, (x if type(x) is int else 0 for x in dims))
+            shape = (x if type(x) is int else 0 for x in dims)
+            return TensorType(pair.declared.dtype or np.float32, shape)
 
         return list(map(type_of, self.pairs))
 

@@ -63,12 +63,13 @@ class KVCache:
     @property
     def width(self) -> int:
         """The number of its columns, with the padding."""
-        return rearranging.cache_length(self.held, self.decoder.pairs)
+        slot, axis = self.decoder.first_cache
+        return self.held.types[slot].shape[axis]
 
     @property
     def capacity(self) -> int:
-        axes = zip(self.held.forms, self.decoder.pairs, strict=True)
-        return min(form.shape[x.cache_axis] for form, x in axes if x.cache_axis is not None)
+        slot, axis = self.decoder.first_cache
+        return self.held.forms[slot].shape[axis]
 
     @property
     def is_lost(self) -> bool:

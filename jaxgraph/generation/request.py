@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,12 +78,10 @@ class Request(NamedTuple):
 
 
 def _prompts(input_ids: Any) -> tuple[np.ndarray, ...]:
-    is_listed = isinstance(input_ids, Iterable) and not isinstance(input_ids, str | bytes | Mapping)
-    rows = (
-        list(map(whole_numbers, input_ids))
-        if is_listed and getattr(input_ids, "ndim", 1)
-        else [None]
-    )
+    try:
+        rows = list(map(whole_numbers, input_ids))
+    except TypeError:  # it has no rows
+        rows = [None]
     prompts = tuple(row for row in rows if row is not None and row.ndim == 1)
     if len(prompts) < len(rows):
         raise Error("input_ids must be rows of whole numbers, as [[1, 2, 3]] is for one prompt")
@@ -99,7 +97,7 @@ def _require_known(what: str, ids: np.ndarray, vocabulary: int | None) -> None:
 
 
 def require_count(name: str, count: Any) -> int:
-    if not (_is_real(count) and isinstance(count, numbers.Integral) and count >= 1):
+    if not (_is_real(count) and isinstance(count, numbers.Integral) and int(count) >= 1):
         raise Error(f"{name} must be a whole number from 1 up, not {count!r}")
     return int(count)
 

@@ -10,14 +10,13 @@ from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.reading.source import SourceGraph, walk
 from jaxgraph.errors import Error, did_you_mean
 
-# For each role, its rank and the names that it goes by.
-_USUAL = {
-    "input_ids": (2, "decoder_input_ids", "input_ids"),
-    "logits": (3, "logits"),
-    "attention_mask": (2, "decoder_attention_mask", "attention_mask"),
-    "position_ids": (2, "decoder_position_ids", "position_ids"),
-    "cache_position": (1, "cache_position"),
-    "use_cache_branch": (1, "use_cache_branch"),
+_RANKS = {
+    "input_ids": 2,
+    "logits": 3,
+    "attention_mask": 2,
+    "position_ids": 2,
+    "cache_position": 1,
+    "use_cache_branch": 1,
 }
 HOW_TO_NAME = 'give its name, as in with_state(names={"input_ids": "tokens", "logits": "scores"})'
 
@@ -44,16 +43,16 @@ class Roles(NamedTuple):
 
     @property
     def names(self) -> dict[str, str]:
-        return {role: name for role, name in zip(_USUAL, self, strict=False) if name}  # type: ignore[misc]
+        return {role: name for role in _RANKS if (name := getattr(self, role))}
 
 
 def roles_of(graph: SourceGraph, pairs: Sequence[Pair], given: Mapping[str, str] | None) -> Roles:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise Error(f"names must map roles such as 'input_ids' to the model's names, not {given!r}")
-    for role in given.keys() - _USUAL.keys():
-        raise Error(f"names has no role {role!r}: the roles are {', '.join(_USUAL)}")
-    found = {role: _find(graph, role, given.get(role)) for role in _USUAL}
+    for role in given.keys() - _RANKS.keys():
+        raise Error(f"names has no role {role!r}: the roles are {', '.join(_RANKS)}")
+    found = {role: _find(graph, role, given.get(role)) for role in _RANKS}
     if not found["attention_mask"]:
         padding = Padding.NONE
     elif any(node.op_type == "GroupQueryAttention" for node in walk(graph.nodes)):
@@ -66,7 +65,7 @@ def roles_of(graph: SourceGraph, pairs: Sequence[Pair], given: Mapping[str, str]
 
 
 def _find(graph: SourceGraph, role: str, given: str | None) -> str | None:
-    rank, *usual = _USUAL[role]
+    rank, usual = _RANKS[role], (f"decoder_{role}", role)
     kind = "output" if role == "logits" else "input"
     results = dict(zip(graph.outputs, graph.output_types, strict=True))
     tensors = results if kind == "output" else graph.inputs

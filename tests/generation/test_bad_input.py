@@ -147,3 +147,17 @@ def test_a_recurrent_state_can_be_reordered_but_not_rewound():
     assert np.array_equal(stream.run({"x": x[:2]})["y"][0], x[[2, 0]] + x[:2])
     with pytest.raises(jaxgraph.Error, match=r"'sum' .* is no cache"):
         stream.rewind(0)
+
+
+def test_a_cache_that_the_model_cuts_to_a_window():
+    proto = parse(
+        """g (int64[b, n] input_ids, int64[b, p] past) => (float[b, n, 5] logits, int64[b, t] present) {
+            logits = Gather(next, input_ids)  all = Concat<axis = 1>(past, input_ids)
+            present = Slice(all, start, stop, axis) }""",
+        next=COUNTING.astype(np.float32),
+        **{"start": ints(-2), "stop": ints(2**40), "axis": ints(1)},
+    )
+    with pytest.raises(
+        jaxgraph.Error, match=r"3 ids took 'past' from int64\[1,0\] to int64\[1,2\]"
+    ):
+        jaxgraph.load(proto).with_state().generate([[1, 2, 3]], max_new_tokens=1)

@@ -55,7 +55,7 @@ def test_beams_over_group_query_attention_find_the_best_pair():
         id = max(totals, key=lambda id: totals[id].max())
         return [id, int(totals[id].argmax())]
 
-    prompts, decoder = [[5, 6, 7, 8, 10], [4], [20, 23]], cases.model("built").with_state()
+    prompts, decoder = [[5, 6, 7, 8, 11], [4], [20, 23]], cases.model("built").with_state()
     replies = decoder.generate(prompts, max_new_tokens=2, num_beams=2)
     assert replies == list(map(best, prompts)) != cases.greedy("built", prompts, 2)
     expected = cases.greedy("built", cases.joined(prompts, replies, prompts), 3)

@@ -5,6 +5,7 @@ from tests import manual
 from tests.notebook.kernel import ROOT, execute
 
 PATHS = sorted(ROOT.glob("notebooks/*.ipynb"))
+WITHOUT_KERNEL = "chat_and_transcription.ipynb"  # see `without_kernel.py`
 
 
 def marked(path):
@@ -18,7 +19,7 @@ def outputs(notebook):
 
 
 @pytest.mark.notebooks
-@pytest.mark.parametrize("path", list(map(marked, PATHS)))
+@pytest.mark.parametrize("path", [marked(path) for path in PATHS if path.name != WITHOUT_KERNEL])
 def test_a_notebook_runs(path, tmp_path):
     shown = outputs(execute(nbformat.read(path, as_version=4), tmp_path))
     # A repr that fails does not fail its cell: it only leaves a traceback.
