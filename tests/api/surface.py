@@ -6,6 +6,7 @@
 import enum
 import functools
 import inspect
+import re
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,15 @@ def parameters(name, function):
         place = f" at {position}" if each.kind is each.POSITIONAL_OR_KEYWORD else ""
         yield f"{name} takes {each.replace(annotation=each.empty)}{place}"
     yield f"{name} requires ({', '.join(required)})"
+
+
+def is_relaxed(line, lines):
+    """Whether the line has gone only because a required parameter has gained a default."""
+    if found := re.fullmatch(r"(.* requires )\((.*)\)", line):
+        now = next((x.removeprefix(found[1]) for x in lines if x.startswith(found[1])), None)
+        return now is not None and set(re.findall(r"\w+", now)) <= set(found[2].split(", "))
+    found = re.fullmatch(r"(.* takes \w+)( at \d+|)", line)
+    return bool(found) and any(x.startswith(f"{found[1]}=") and x.endswith(found[2]) for x in lines)
 
 
 def members(name, item):

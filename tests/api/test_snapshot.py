@@ -2,7 +2,8 @@ from tests.api import surface
 
 
 def test_nothing_public_is_gone_or_changed():
-    assert sorted(surface.stored() - surface.current()) == []
+    current = surface.current()
+    assert sorted(x for x in surface.stored() - current if not surface.is_relaxed(x, current)) == []
 
 
 def test_nothing_became_public_by_accident():

@@ -15,6 +15,7 @@ import pytest
 import jaxgraph
 from benchmarks import generation, llama
 from jaxgraph.compiler.options import Options
+from jaxgraph.generation.decoder import Decoder
 from jaxgraph.tuning.alternatives import alternatives
 from tests.gpu_hlo import HAS_CUDNN, attention_masks, cudnn_stand_in, needs_cudnn
 from tests.graphs import fired
@@ -100,6 +101,19 @@ def test_a_layer_takes_11_kernels(kind):
     assert "unknown" not in {node.fate for node in nodes}
     writers = [x for x in nodes if re.search(r"GroupQueryAttention$|Concat_[56]$", x.id)]
     assert writers and all(node.fate == "computed" for node in writers if "layers" in node.id)
+
+
+@needs_cudnn
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("kind", ["int4", "optimum"])
+def test_making_the_mask_and_the_positions_costs_generate_no_kernel(kind):
+    session, plain = with_state(kind, target="h100")._session, token(kind, 1).hlo()
+    decoder = Decoder.of(session.shown.compiler, session.state.pairs, session._roles)
+    (runner := decoder.runner(session.shown.options)).begin(decoder.types((1, 1), CONTEXT - 1, {}))
+    hlo = runner.first.executable.hlo
+    assert attention_masks(hlo) == attention_masks(plain)
+    assert hlo.partition("\n")[0].count("-alias") == 2 * CONFIG.layers
+    assert len(kernel_texts(hlo)) <= len(kernel_texts(plain))
 
 
 @pytest.mark.gpu_compiler
