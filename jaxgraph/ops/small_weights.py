@@ -26,8 +26,8 @@ from jaxgraph.ops.registry import WIDE_VECTORS, Array, Namespace, op, portable_o
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-SLAB = 16  # 32 rows gain a tenth, and take three times as long to compile
-_CACHED_SUMS = 1 << 18  # elements. Where there would be more, a higher slab is worth its time.
+SLAB = 16  # 32 rows gain a tenth, and take twice as long to compile
+_LARGE_WEIGHT = 1 << 18  # codes. From here on that tenth is worth the time.
 # The default schedule widens all weights first, since nothing that they depend on is pending.
 _ONE_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
@@ -67,8 +67,8 @@ def packed_slab_matmul(
 ) -> Array:
     """`x @ unpack_words(...)`, for few rows on the CPU."""
     depth, per_word = x.shape[-1], 32 // bits
-    is_wide = depth * words.shape[1] > SLAB * _CACHED_SUMS
-    height = math.gcd(depth // blocks, 2 * SLAB if is_wide else SLAB)
+    is_large = depth * words.shape[1] > _LARGE_WEIGHT
+    height = math.gcd(depth // blocks, 2 * SLAB if is_large else SLAB)
     layout = (blocks, depth // blocks // height)
     slabs, factors = words.reshape(*layout, height // per_word, -1), _factors(x, *layout, height)
     scales, zeros = (each.astype(np.float32)[:, None] for each in (scales, zeros))
@@ -77,12 +77,13 @@ def packed_slab_matmul(
 
     def term(i: int, factor: Array) -> Array:
         word, shift = slabs[:, :, i // per_word], i % per_word * bits
-        if shift + bits == 32:
-            word, shift = lax.shift_right_logical(word, np.int32(shift)), 0
-        else:  # the code stays where it lies, and its unit makes up for that
-            word = word & (2**bits - 1 << shift)
+        if shift >= 16:
+            word, shift = lax.shift_right_logical(word, np.int32(16)), shift - 16
+        # The code stays where it lies, in the mantissa of a float whose digit there is one unit.
+        base = np.float32(unit * 2 ** (23 - shift))
+        raised = word & (2**bits - 1 << shift) | base.view(np.int32)
         # Taken from the sum, the zero point would cancel what a huge input had rounded away.
-        return (word.astype(np.float32) * (unit * 2.0**-shift) - zeros) * factor
+        return (lax.bitcast_convert_type(raised, np.float32) - (base + zeros)) * factor
 
     sums = _sum(map(term, range(height), factors)) * scales
     return _total(sums.reshape(len(sums), -1, words.shape[1]), x).astype(x.dtype)
