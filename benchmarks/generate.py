@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import json
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -45,10 +44,10 @@ def onnx_runtime(model: jaxgraph.Model, path: Path) -> Generate:
 
 
 @contextlib.contextmanager
-def genai(python: str, path: Path) -> Iterator[Generate | None]:
-    """None for a file that is not the builder's, or if that Python lacks the package."""
+def genai(python: str | None, path: Path) -> Iterator[Generate | None]:
+    """None for a file that is not the builder's, or without a Python to run it."""
     script = Path(__file__).with_name("genai_peer.py")
-    if not (path.with_name("genai_config.json").exists() and Path(python).exists()):
+    if not (python and path.with_name("genai_config.json").exists()):
         yield None
         return
     command = [python, "-P", str(script), str(path.parent), str(timing.THREADS)]
@@ -62,7 +61,9 @@ def genai(python: str, path: Path) -> Iterator[Generate | None]:
             print(json.dumps([prompt, count]), file=requests, flush=True)
             return json.loads(replies.readline())
 
-        yield generate if replies.readline() else None
+        if not replies.readline():
+            raise SystemExit(f"{python} could not load {path.parent} in onnxruntime-genai")
+        yield generate
 
 
 def measure(name: str, case: str, peers: dict[str, Generate], rounds: int) -> str:
@@ -87,7 +88,7 @@ def main() -> None:
     parser.add_argument("files", nargs="*", default=FILES, help="SmolLM2's files in the zoo")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
-    parser.add_argument("--genai", default=sys.executable, help="a Python with onnxruntime-genai")
+    parser.add_argument("--genai", help="a Python with onnxruntime-genai")
     arguments = parser.parse_args()
     print(timing.describe_machine())
     print("; ".join(f"{case}: {n} ids and {count} more" for case, (n, count) in CASES.items()))

@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.generation.kv_cache import rows_of
-from jaxgraph.generation.prefill import UNKNOWN
 from jaxgraph.generation.roles import Padding, Roles
 from jaxgraph.serving.held import Held
 
+UNKNOWN = -1  # in the place of an id of which `run` was given only the keys and values
 _PADDING = -2
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxgraph.errors import Error
 from jaxgraph.generation.beam_search import searched_steps
-from jaxgraph.generation.columns import Columns
+from jaxgraph.generation.columns import UNKNOWN, Columns
 from jaxgraph.generation.decoder import Decoder, Logits
 from jaxgraph.generation.kv_cache import MARGIN, KVCache, rows_of
 from jaxgraph.generation.prefill import prefill
@@ -77,8 +77,8 @@ class Conversation:
     def rewind(self, length: Any) -> None:
         rows, shown, inputs = self.transcript
         length = rearranging.checked_length(length, max(map(len, rows), default=0))
-        kept = Transcript([row[:length] for row in rows], np.minimum(shown, length), inputs)
-        self.transcript = kept
+        rows = [row[:length] for row in rows]
+        self.transcript = Transcript(rows, np.minimum(shown, length), inputs)
 
     def turn(self, request: Request) -> Iterator[list[int | None]]:
         """Refuses a bad request now. Nothing changes until the first ids are asked for."""
@@ -125,14 +125,20 @@ class Conversation:
     def _rewound(self, ends: np.ndarray, inputs: Mapping[str, Any], margin: int) -> KVCache:
         """The cache with only what is right in it, and all rows equally far from their ends."""
         cache, rows = self._cache, self.transcript.rows
-        if cache and rows and not cache.is_lost and _agree(cache.inputs, inputs):
-            right = np.clip(cache.lengths, 0, _lengths(rows))
-            lengths = ends - max((ends - right).max(), 0)
-            if lengths.max() > 0:
-                cache.cut(lengths, margin)
-                return cache
-        self._cache = KVCache.empty(self.decoder, self.runner, ends - ends.max(), inputs, margin)
-        return self._cache
+        if not (cache and rows and not cache.is_lost and _agree(cache.inputs, inputs)):
+            cache = None
+        right = np.clip(cache.lengths, 0, _lengths(rows)) if cache else 0
+        lengths = ends - max((ends - right).max(), 0)
+        if any(UNKNOWN in row[max(n, 0) :] for row, n in zip(rows, lengths, strict=False)):
+            raise Error(
+                "this would feed ids again of which run was given only the keys and values: "
+                "give prompts of one length, or call reset()"
+            )
+        if cache and lengths.max() > 0:
+            cache.cut(lengths, margin)
+        else:
+            self._cache = cache = KVCache.empty(self.decoder, self.runner, lengths, inputs, margin)
+        return cache
 
     def _level(self, lengths: np.ndarray) -> np.ndarray:
         """Rows in lockstep get only as far as the shortest."""

@@ -6,12 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxgraph.errors import Error
 from jaxgraph.generation.decoder import CHUNK_LENGTHS, Logits
 from jaxgraph.generation.kv_cache import KVCache
 from jaxgraph.generation.roles import Padding
-
-UNKNOWN = -1  # in the place of an id whose keys and values were given to `run`
 
 
 def prefill(cache: KVCache, rows: Sequence[np.ndarray], ends: np.ndarray) -> Logits:
@@ -46,10 +43,5 @@ def _chunks(cache: KVCache, count: int, longest_last: int) -> Iterator[int]:
 
 def _window(row: np.ndarray, start: int, count: int, padding: Padding) -> np.ndarray:
     ids = row[max(start, 0) : max(start + count, 0)].astype(np.int32)
-    if UNKNOWN in ids:
-        raise Error(
-            "this turn must feed ids again that were given to run only as keys and values: "
-            "give prompts of one length, or call reset()"
-        )
     missing = count - len(ids)
     return np.pad(ids, (0, missing) if padding is Padding.RIGHT else (missing, 0))

@@ -151,7 +151,8 @@ def test_a_recurrent_state_can_be_reordered_but_not_rewound():
 
 def test_a_cache_that_the_model_cuts_to_a_window():
     proto = parse(
-        """g (int64[b, n] input_ids, int64[b, p] past) => (float[b, n, 5] logits, int64[b, t] present) {
+        """g (int64[b, n] input_ids, int64[b, p] past)
+        => (float[b, n, 5] logits, int64[b, t] present) {
             logits = Gather(next, input_ids)  all = Concat<axis = 1>(past, input_ids)
             present = Slice(all, start, stop, axis) }""",
         next=COUNTING.astype(np.float32),

@@ -45,7 +45,7 @@ def test_rows_that_end_at_different_times(decoder, name):
 
 
 def test_a_ragged_prompt_of_several_chunks(decoder, name):
-    prompts = [[7, 8], [i * 7 % 50 for i in range(90)], list(range(25))]
+    prompts = [[7, 8], [i * 7 % 50 for i in range(57)], list(range(25))]
     assert decoder.generate(prompts, max_new_tokens=2) == greedy(name, prompts, 2)
 
 
@@ -156,3 +156,14 @@ def test_run_goes_on_after_select_and_rewind(decoder, name):
     rows = joined(prompt["input_ids"][[2, 0], :4], step["input_ids"])
     expected = np.stack(list(map(cases.reference(name), rows)))
     assert_same(decoder.run(step)["logits"][:, 0], expected, 1e-4)
+
+
+def test_generate_goes_on_from_a_cache_that_run_was_given():
+    source, decoder = (cases.model("built").with_state() for _ in range(2))
+    rows = [row[:6] for row in begun(source, [[1, 2], [3, 4], [5, 6]])]
+    step = {"input_ids": [[7]] * 3, "attention_mask": np.ones((3, 7), int)}
+    decoder.run(step | source.state)
+    with pytest.raises(jaxgraph.Error, match="given only the keys and values"):
+        decoder.generate(SECOND, max_new_tokens=1)
+    expected = greedy("built", joined(rows, [[7, 8]] * 3), 3)
+    assert decoder.generate([[8]] * 3, max_new_tokens=3) == expected

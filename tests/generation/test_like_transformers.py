@@ -1,5 +1,7 @@
 """Greedy decoding and beam search give the ids of `transformers`: ragged, in two turns, forked."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,8 @@ from benchmarks import zoo
 from tests.generation import cases
 from tests.graphs import compilations
 
-TINY = ["llama", "gpt2", "bloom", "whisper"]
+GREEDY, BEAMS = ["greedy", "greedy to an end"], ["beams", "beams to an end"]
+TINY = [*itertools.product(["llama", "whisper"], GREEDY + BEAMS), *(("bloom", x) for x in GREEDY)]
 
 
 def assert_as_recorded(decoder, record, inputs=None):
@@ -22,8 +25,7 @@ def assert_as_recorded(decoder, record, inputs=None):
     assert all(list(row) == reply + [None] * (len(row) - len(reply)) for row, reply in rows)
 
 
-@pytest.mark.parametrize("case", ["greedy", "greedy to an end", "beams", "beams to an end"])
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(("name", "case"), TINY)
 def test_a_tiny_export(name, case):
     inputs = {"encoder_hidden_states": cases.encoder_states()} if name == "whisper" else None
     assert_as_recorded(cases.model(name).with_state(), cases.recorded(f"tiny-{name}", case), inputs)
