@@ -85,10 +85,12 @@ class Compiler(ProcessLocal):
         return self.for_graph(pruned(self.source.graph, names))
 
     def for_graph(self, graph: SourceGraph) -> Compiler:
-        """For a graph that is derived from this one, and shares its weights and its interface."""
+        """For a graph that is derived from this one, and shares its weights."""
         part = object.__new__(Compiler)
         vars(part).update(vars(self))
         part.source = dataclasses.replace(self.source, graph=graph)
+        if graph.inputs is not self.source.graph.inputs:
+            part.interface = Interface(graph, self.interface.limits)
         part._forget_programs()
         return part
 
