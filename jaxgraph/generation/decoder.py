@@ -54,8 +54,7 @@ class Decoder:
         self.pairs, self.roles, graph = pairs, roles, compiler.source.graph
         self._caches = [(i, x.cache_axis) for i, x in enumerate(pairs) if x.cache_axis is not None]
         self.first_cache = self._caches[0]  # its slot and its axis
-        self._declared = graph.inputs
-        self.bounds = bounds_of(graph, roles)
+        self._declared, self.bounds = graph.inputs, bounds_of(graph, roles)
         self.ids_shape = graph.inputs[roles.input_ids].shape or (None, None)
         # A merged decoder's cached branch is traced for one id, at times without a causal mask.
         self.appends_one_id = bool(roles.use_cache_branch) or self.ids_shape[1] == 1
@@ -65,9 +64,6 @@ class Decoder:
         self._names = [pair.input for pair in pairs]
         self._graph = step_graph(graph, roles, pairs)
         self._compiler = compiler.for_graph(self._graph)
-        self._compiler.interface = self.interface = Interface(
-            self._graph, compiler.interface.limits
-        )
         self._inferred: Cache[Mapping[str, TensorType]] = Cache(1)
 
     @classmethod

@@ -55,7 +55,7 @@ class KVCache:
         slots = []
         types = decoder.cache_types(len(lengths), margin, inputs)
         for pair, type in zip(decoder.pairs, types, strict=True):
-            require_bytes(decoder.interface.limits, f"the state {pair.input!r}", type)
+            require_bytes(runner.interface.limits, f"the state {pair.input!r}", type)
             slots.append(slot_of(inputs.get(pair.input, np.zeros(type.shape, type.dtype))))
         held = Held.of(slots)._replace(written=np.zeros(len(lengths), int))
         return cls(decoder, runner, held, lengths, inputs)

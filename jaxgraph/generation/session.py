@@ -143,10 +143,11 @@ class Session(ProcessLocal):
     def _begin_conversation(self) -> Conversation:
         conversation = Conversation(*self._decoder())
         self.state.require_whole()
-        if self.state.held:
-            if self._columns is None:
+        if held := self.state.held:
+            width = rearranging.cache_length(held, self.state.pairs)
+            if self._columns is None or self._columns.ids.shape[1] != width:
                 raise Error("generation cannot go on from the cache that run left: call reset()")
-            conversation.take_over(self.state.held, self._columns)
+            conversation.take_over(held, self._columns)
         return conversation
 
     def _stepping(self) -> tuple[State, Columns | None]:

@@ -13,6 +13,8 @@ from jaxgraph.generation.conversation import Conversation
 from jaxgraph.generation.decoder import CHUNK_LENGTHS, Decoder
 from jaxgraph.generation.kv_cache import MARGIN, KVCache
 from jaxgraph.generation.request import Request
+from jaxgraph.generation.roles import Padding
+from jaxgraph.serving import rearranging
 from jaxgraph.serving.runner import Runner
 
 _SAMPLERS = {"temperature": 1, "top_k": 2, "top_p": 0.5, "repetition_penalty": 2}
@@ -22,14 +24,19 @@ def warm_up(
     decoder: Decoder, runner: Runner, batch: int, max_length: int, inputs: Mapping[str, Any]
 ) -> None:
     """Each chunk and a decode step at each capacity, the moves between those, and the samplers."""
-    inputs, forms = decoder.accept(inputs), collections.defaultdict[int, set[Any]](set)
-    for _ in _rehearsal(decoder, runner, batch, max_length, inputs):
+    inputs = decoder.accept(inputs)
+    written, read = ([set[Any]() for _ in decoder.pairs] for _ in range(2))
+    for cache in _rehearsal(decoder, runner, batch, max_length, inputs):
+        if batch > 1 and decoder.roles.padding is Padding.LEFT:  # as a ragged later turn does
+            rearranging.shifted(cache.held, decoder.pairs, np.zeros(batch, np.int64))
         holding = runner.first.holding
-        for slot, _, form in holding.reads:
-            forms[slot].add((form, bool(holding.offsets and slot in holding.offsets.slots)))
-    for slot in (slot for slot in forms if slot < len(decoder.pairs)):
-        for (old, _), (new, has_offsets) in itertools.product(forms[slot], repeat=2):
-            runner.compilation.stages.mover(old, new, has_offsets)
+        for forms, form in zip(written, cache.held.forms, strict=True):
+            forms.add(form)
+        for slot, _, form in (each for each in holding.reads if each.slot < len(read)):
+            read[slot].add((form, bool(holding.offsets and slot in holding.offsets.slots)))
+    for olds, news in zip(written, read, strict=True):
+        for old, new in itertools.product(olds, news):
+            runner.compilation.stages.mover(old, *new)
     for count in range(len(_SAMPLERS) + 1):
         for settings in map(dict, itertools.combinations(_SAMPLERS.items(), count)):
             request = Request.of(None, [[0]] * batch, max_new_tokens=2, inputs=inputs, **settings)
@@ -38,8 +45,8 @@ def warm_up(
 
 def _rehearsal(
     decoder: Decoder, runner: Runner, batch: int, max_length: int, inputs: Mapping[str, Any]
-) -> Iterator[None]:
-    """Fills a cache once with each length of chunk, and stops after each step."""
+) -> Iterator[KVCache]:
+    """Fills a cache once with each length of chunk, and yields it after each step."""
     max_length = min(max_length, decoder.bounds.context or max_length)
     lengths = (1,) if decoder.ids_shape[1] == 1 else CHUNK_LENGTHS
     for length in (length for length in lengths if length // 2 < max_length):
@@ -52,4 +59,4 @@ def _rehearsal(
                 break
             count = min(count, max_length - int(cache.lengths[0]))
             cache.feed(np.zeros((batch, count), np.int32)).values.block_until_ready()
-            yield
+            yield cache

@@ -158,7 +158,5 @@ def test_a_cache_that_the_model_cuts_to_a_window():
         next=COUNTING.astype(np.float32),
         **{"start": ints(-2), "stop": ints(2**40), "axis": ints(1)},
     )
-    with pytest.raises(
-        jaxgraph.Error, match=r"3 ids took 'past' from int64\[1,0\] to int64\[1,2\]"
-    ):
+    with pytest.raises(jaxgraph.Error, match=r"3 ids took 'past' from i64\[1,0\] to i64\[1,2\]"):
         jaxgraph.load(proto).with_state().generate([[1, 2, 3]], max_new_tokens=1)

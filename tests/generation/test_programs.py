@@ -33,14 +33,14 @@ def test_a_later_turn_compiles_nothing(name):
 
 
 def test_nothing_compiles_after_warm_up():
-    model = jaxgraph.load(decoders.built(layers=1))
-    model.with_state().warm_up(max_length=60)
+    model = jaxgraph.load(decoders.spelled_out(layers=1))
+    model.with_state().warm_up(batch_size=2, max_length=30)
     with compilations() as seen:
-        for length in (1, 2, 17, 40, 54):
+        for length in (1, 2, 17, 24):
             decoder = model.with_state()
-            decoder.generate([[1] * length], max_new_tokens=2, temperature=0.5, top_p=0.9)
+            decoder.generate([[1] * length, [3]], max_new_tokens=2, temperature=0.5, top_p=0.9)
             decoder.rewind(length)
-            decoder.generate([[2] * 4], max_new_tokens=2, repetition_penalty=1.1)
+            decoder.generate([[2], [2] * 4], max_new_tokens=2, repetition_penalty=1.1)
     assert not seen
 
 
