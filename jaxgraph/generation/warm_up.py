@@ -39,7 +39,8 @@ def warm_up(
             runner.compilation.stages.mover(old, *new)
     for count in range(len(_SAMPLERS) + 1):
         for settings in map(dict, itertools.combinations(_SAMPLERS.items(), count)):
-            request = Request.of(None, [[0]] * batch, max_new_tokens=2, inputs=inputs, **settings)
+            # Three steps, since caches of 0 ids and of 1 may have programs of their own.
+            request = Request.of(None, [[0]] * batch, max_new_tokens=3, inputs=inputs, **settings)
             collections.deque(Conversation(decoder, runner).turn(request), maxlen=0)
 
 
