@@ -22,6 +22,7 @@ from jaxgraph.rewrites.simplify import (
     quantized,
     scales,
     shapes,
+    slices,
 )
 from jaxgraph.rewrites.targets import (
     cpu,
@@ -137,7 +138,11 @@ _ALGEBRA: Rules = (
 PASSES = (
     # First, before other rules blur the exporters' spelling.
     Pass("recognition", (*_CLEANUP, *_RECOGNITION), is_portable=True),
-    Pass("algebra", (*_CLEANUP, *_ALGEBRA), is_portable=True),
+    Pass(
+        "algebra",
+        (*_CLEANUP, *_ALGEBRA, Only([_RUN], slices.slice_before_product)),
+        is_portable=True,
+    ),
     # Before `fold_dequantize`, which makes floats of the weights that these leave.
     Pass(
         "integer kernels",
@@ -228,6 +233,7 @@ PASSES = (
                 small_weights.float16_dot_in_float32,
                 cpu.sum_bytes_as_floats,
                 cpu.store_few_scores,
+                cpu.stack_grouped_queries,
             ),
         ),
     ),

@@ -15,6 +15,7 @@ import pytest
 import jaxgraph
 from benchmarks import generation, llama
 from jaxgraph.compiler.options import Options
+from jaxgraph.generation.decoder import Decoder
 from jaxgraph.tuning.alternatives import alternatives
 from tests.gpu_hlo import HAS_CUDNN, attention_masks, cudnn_stand_in, needs_cudnn
 from tests.graphs import fired
@@ -102,9 +103,22 @@ def test_a_layer_takes_11_kernels(kind):
     assert writers and all(node.fate == "computed" for node in writers if "layers" in node.id)
 
 
+@needs_cudnn
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("kind", ["int4", "optimum"])
+def test_making_the_mask_and_the_positions_costs_generate_no_kernel(kind):
+    session, plain = with_state(kind, target="h100")._session, token(kind, 1).hlo()
+    decoder = Decoder.of(session.shown.compiler, session.state.pairs, session._roles)
+    (runner := decoder.runner(session.shown.options)).begin(decoder.types((1, 1), CONTEXT - 1, {}))
+    hlo = runner.first.executable.hlo
+    assert attention_masks(hlo) == attention_masks(plain)
+    assert hlo.partition("\n")[0].count("-alias") == 2 * CONFIG.layers
+    assert len(kernel_texts(hlo)) <= len(kernel_texts(plain))
+
+
 @pytest.mark.gpu_compiler
 def test_the_tuner_has_the_choices_of_a_token():
-    graph = token("int4", 1)._state.runner.first.imported.graph
+    graph = token("int4", 1)._shown().first.imported.graph
     ops = {node.op for node in graph}
     assert {each.name for each in alternatives("gpu") if each.changes(fired(graph), ops)} >= {
         "without codes_in_row_product",
@@ -150,4 +164,4 @@ def test_the_rules_keep_the_logits(kind, batch, without, with_a_gpus_rules):
         actual, expected = (each.step(step).astype(np.float32) for each in (ours, theirs))
         bound = 2**-5 if kind == "optimum" else 2**-8  # a few roundings to 8 or 11 bits
         assert np.linalg.norm(actual - expected) < bound * np.linalg.norm(expected)
-    assert "hold_as_attention_reads" in fired(decoder._state.runner.first.imported.graph)
+    assert "hold_as_attention_reads" in fired(decoder._shown().first.imported.graph)
