@@ -22,7 +22,7 @@ from jaxgraph.compiler.ladders import FOR_BATCHES, FOR_CACHES, FOR_SIZES, OCTAVE
 from jaxgraph.compiler.open_stage import Opens, OpenStage, Place
 from jaxgraph.compiler.plan import Call, CallPlan, Key, plan_of
 from jaxgraph.compiler.plan_table import PlanTable, places_of
-from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Stages
+from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Manner, Stages
 from jaxgraph.converters.importing.frontier import SIZES, Answers, DataType, Frontier
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error, PerformanceWarning
@@ -32,7 +32,6 @@ from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
 from jaxgraph.rewrites.padding import limits, pad
 from jaxgraph.rewrites.padding.caches import tie_masks
-from jaxgraph.runtime.executable import Dump
 from jaxgraph.util.cache import Cache
 
 _SITES_KEPT = 256
@@ -54,7 +53,7 @@ class Request(NamedTuple):
     cause: str = ""  # the node that the stage waited for, if any
     opens: Opens | None = None  # from the stage before
     opened: Collection[str] = ()  # the dimensions that the caller expects to change
-    dump: Dump | None = None
+    manner: Manner = Manner()
 
 
 class _Origin(NamedTuple):
@@ -275,7 +274,7 @@ class Buckets:
     def _compile(self, origin: _Origin, row: tuple[int, ...], request: Request) -> CallPlan:
         source, bucket_ranges, variables = origin
         stage = self.stages.padded(
-            request.frontier, source, bucket_ranges, request.cause, request.dump
+            request.frontier, source, bucket_ranges, request.cause, request.manner
         )
         assert stage.bucket is not None
         ranges = [range(size, size + 1) for size in row]

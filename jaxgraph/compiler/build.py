@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from jaxgraph.compiler.holding import positions
 from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.regions import schedule_of
 from jaxgraph.compiler.state_pairs import Pair
 from jaxgraph.converters.importing.frontier import (
     Answers,
@@ -20,10 +21,12 @@ from jaxgraph.converters.importing.frontier import (
 from jaxgraph.converters.importing.registry import ConverterTable
 from jaxgraph.errors import Error
 from jaxgraph.ir.dims import Dimensions
+from jaxgraph.ir.graph import Graph
 from jaxgraph.rewrites.engine.rules import Purpose, RuleContext
 from jaxgraph.rewrites.padding import Bucket, pad
 from jaxgraph.rewrites.pipeline import optimize, recognize
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.regional import Region, Regional
 from jaxgraph.runtime.sharded import ShardedExecutable
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.util.cache_folder import CacheFolder
@@ -92,6 +95,29 @@ def _context(
 ) -> RuleContext:
     held = {i: j for i, j in positions(stage, state) if i is not None}
     return dataclasses.replace(options.rule_context(purpose), held=held)
+
+
+def regional_of(
+    whole: Executable,
+    donated: Mapping[int, int],
+    known: MutableMapping[Hashable, Region],
+    options: Options,
+    store: WeightStore,
+    cache: CacheFolder | None,
+) -> Regional | None:
+    """None if too little repeats. `known` has the regions of other stages, and gains these."""
+
+    def region_of(key: Hashable, graph: Callable[[], Graph], count: int) -> Region:
+        settings = {"precision": options.precision, "xla_options": dict(options.xla)}
+        return known.get(key) or known.setdefault(
+            key, Region(graph(), options.target, store, count, **settings, cache=cache)
+        )
+
+    # On a GPU a step should be one launch of one CUDA graph.
+    if options.target.platform != "cpu" or options.partitioning:
+        return None
+    schedule = schedule_of(whole.graph, donated, region_of)
+    return schedule and Regional(whole, schedule, store)
 
 
 def executable_of(

@@ -47,7 +47,7 @@ class Compilation:
 
     def _exact(self, key: Key, request: Request) -> Call:
         (frontier, types, answers), sizes = request[:3], key[1]
-        stage = self.stages.exact(frontier, types, answers, request.cause, request.dump)
+        stage = self.stages.exact(frontier, types, answers, request.cause, request.manner)
         ranges = tuple(range(size, size + 1) for size in sizes)
         call = plan_of(stage, frontier, answers, ranges, FormulaWriter(len(sizes)), {}).bind(key)
         assert call is not None  # it has no guards

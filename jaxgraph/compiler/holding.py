@@ -52,6 +52,12 @@ class Holding(NamedTuple):
     offsets: Offsets | None = None
     ends_step: bool = False
 
+    @property
+    def heirs(self) -> dict[int, int]:
+        """For each donated operand, the result that takes its memory."""
+        results, donated = {write.slot: write.result for write in self.writes}, set(self.donated)
+        return {x.operand: results[x.slot] for x in self.reads if x.operand in donated}
+
 
 def positions(stage: ImportedStage, pairs: Sequence[Pair]) -> list[tuple[int | None, int | None]]:
     """For each pair, the input and the output of the graph that it is. Only a last stage writes."""

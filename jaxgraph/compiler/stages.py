@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxgraph.compiler import forms
-from jaxgraph.compiler.build import Phase, build, build_bucket, executable_of
+from jaxgraph.compiler.build import Phase, build, build_bucket, executable_of, regional_of
 from jaxgraph.compiler.holding import Holding, hold
 from jaxgraph.compiler.open_stage import OpenStage
 from jaxgraph.compiler.options import Options
@@ -27,6 +30,7 @@ from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import exhaustion_as_error
 from jaxgraph.rewrites.padding import Bucket
 from jaxgraph.runtime.executable import Dump, Executable, KeySequence
+from jaxgraph.runtime.regional import Region, Regional
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.util import progress
 from jaxgraph.util.cache import Cache
@@ -37,6 +41,13 @@ _MOVERS_KEPT = 256
 
 # A stage that is ready to be lowered, its graph before any padding, and its bucket.
 _Built = tuple[ImportedStage, Graph, Bucket | None]
+
+
+class Manner(NamedTuple):
+    """How a stage is compiled. None of it changes which plan serves a call."""
+
+    dump: Dump | None = None
+    in_regions: bool = False  # if it has any
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +62,7 @@ class Stage:
     is_first: bool
     is_last: bool
     is_empty: bool
+    regional: Regional | None = None  # which serves until `executable` is compiled
 
     def report(self) -> StageReport:
         return StageReport.of(self.imported, self.executable, self.seconds)
@@ -74,6 +86,7 @@ class Stages:
         self.graph, self.dialect, self.options, self.store = graph, dialect, options, store
         self.keys, self.state, self._cache, self._is_lazy = keys, state, cache, is_lazy
         self._movers: Cache[Executable] = Cache(_MOVERS_KEPT)
+        self._regions = weakref.WeakValueDictionary[Hashable, Region]()  # which stages share
         self._variants: collections.Counter[bytes] = collections.Counter()
         self._warned: set[str] = set()
 
@@ -105,7 +118,7 @@ class Stages:
         types: Mapping[str, DataType],
         answers: Answers,
         cause: str,
-        dump: Dump | None,
+        manner: Manner,
     ) -> Stage:
         """`cause` is the node that the stage waited for, if any."""
 
@@ -113,7 +126,7 @@ class Stages:
             imported = self.build(frontier, types, answers, phase)
             return imported, imported.graph, None
 
-        stage = self._compile(make, frontier, cause, dump)
+        stage = self._compile(make, frontier, cause, manner)
         if not (stage.is_empty or self._is_lazy):
             self._count_variant(frontier, cause)
         return stage
@@ -124,7 +137,7 @@ class Stages:
         source: OpenStage,
         ranges: Sequence[range],
         cause: str,
-        dump: Dump | None,
+        manner: Manner,
     ) -> Stage:
         def make(phase: Phase) -> _Built:
             with source.lock:
@@ -134,7 +147,7 @@ class Stages:
                 )
             return imported, source.imported.graph, bucket
 
-        return self._compile(make, frontier, cause, dump)
+        return self._compile(make, frontier, cause, manner)
 
     def mover(self, old: forms.Form, new: forms.Form, has_offsets: bool) -> Executable:
         """What takes a buffer of the state to another form, on the device."""
@@ -158,7 +171,7 @@ class Stages:
 
     @exhaustion_as_error
     def _compile(
-        self, make: Callable[[Phase], _Built], frontier: Frontier, cause: str, dump: Dump | None
+        self, make: Callable[[Phase], _Built], frontier: Frontier, cause: str, manner: Manner
     ) -> Stage:
         with progress.compiling() as begin:
             seconds = dict[str, float]()
@@ -172,17 +185,23 @@ class Stages:
 
             stage = self._stage(make(timed), self._state_of(frontier), not cause, seconds)
             if not (stage.is_empty or self._is_lazy):
-                executable = stage.executable
-                with timed("lower"):
-                    if dump or not executable.restore():
-                        executable.lower()
-                with timed("compile"):
-                    executable.dump(dump) if dump else executable.compile()
-                for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():
-                    log.info("%s: %s", executable.name, line)
+                # A whole program in the cache's folder is quicker to load than regions to compile.
+                if manner.in_regions and not stage.executable.restore():
+                    with timed("compile"):
+                        stage = dataclasses.replace(stage, regional=self._regional(stage))
+                if stage.regional is None:
+                    _compile_whole(stage, manner.dump, timed)
         for node in stage.imported.host_nodes:
             log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
+
+    def _regional(self, stage: Stage) -> Regional | None:
+        whole, heirs = stage.executable, stage.holding.heirs
+        regional = regional_of(whole, heirs, self._regions, self.options, self.store, self._cache)
+        try:
+            return regional and regional.compile()
+        except Error:  # a tensor between two regions may pass a limit. The whole program decides.
+            return None
 
     def _stage(
         self, built: _Built, state: Sequence[Pair], is_first: bool, seconds: dict[str, float]
@@ -217,6 +236,17 @@ class Stages:
                 f"the shapes after node {cause!r} depend on data and keep changing: "
                 f"that part of the model has been compiled {VARIANTS_BEFORE_WARNING} times"
             )
+
+
+def _compile_whole(stage: Stage, dump: Dump | None, timed: Phase) -> None:
+    executable = stage.executable
+    with timed("lower"):
+        if dump or not executable.restore():
+            executable.lower()
+    with timed("compile"):
+        executable.dump(dump) if dump else executable.compile()
+    for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():
+        log.info("%s: %s", executable.name, line)
 
 
 def _warn(message: str) -> None:

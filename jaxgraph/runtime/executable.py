@@ -149,17 +149,14 @@ class Executable:
         # A section could not write into a donated buffer.
         in_sections = platform == "cpu" and self._replicated.num_devices == 1 and not self._donated
 
-        def function(
-            weights: _Named | None, inputs: dict[str, Array], keys: Array, state: _Named | None
-        ) -> Any:
-            inputs = inputs | state.by_name() if state else inputs
+        def function(weights: _Named | None, inputs: Any, keys: Array, state: Any) -> Any:
             arrays = dict(
                 zip(self.weights.values(), weights.arrays if weights else (), strict=True)
             )
             lowering = Lowering(arrays, self.scopes, platform, in_sections=in_sections)
             if keys is not None:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
-            return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)
+            return lowering.evaluate(self.graph, self._in_order(inputs, state), keys)
 
         function.__name__ = self.name
         jitted = jax.jit(
@@ -185,6 +182,11 @@ class Executable:
         state = _Named(self._donated, map(named.pop, self._donated)) if self._donated else None
         return named, keys, state
 
+    def _in_order(self, inputs: Any, state: Any) -> list[Array]:
+        """The graph's inputs, from what `_arguments` has made of them."""
+        named = inputs | state.by_name() if state else inputs
+        return [named[name] for name in self.inputs]
+
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         require_own_runtime()
@@ -206,6 +208,10 @@ class Executable:
         settings = self.name, self._precision, self._donated, sorted(self._xla_options.items())
         return stored.key_of(self.graph, self.target.device, *settings, traced)
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
     def restore(self) -> bool:
         """Whether it is compiled, once it has looked in the cache's folder."""
         if self._compiled is None and self._cache and (content := self._cache.read(self.key)):
@@ -216,7 +222,7 @@ class Executable:
             if restored := stored.restored(content, arguments, results, self.target.sharding):
                 buffers.require_room_for_plan(restored, self.graph, self._store.limits)
                 self._compiled = restored
-        return self._compiled is not None
+        return self.is_compiled
 
     def compile(self) -> jax.stages.Compiled:
         if not self.restore():
@@ -294,6 +300,10 @@ class Executable:
         first = next(iter(named))
         with onnx_semantics():
             return [compiled(weights, named | {first: x}, *rest)[0] for x in firsts]
+
+    def placed(self, index: int, array: Array) -> Array:
+        """One input, on the program's devices."""
+        return _place(list(self.inputs)[index], array, self.input_shardings[index])
 
     def _placed(self, inputs: Sequence[Array]) -> list[Array]:
         return [

@@ -17,7 +17,7 @@ from jaxgraph.compiler.open_stage import Opens
 from jaxgraph.compiler.plan import Call
 from jaxgraph.compiler.plan_table import key_of
 from jaxgraph.compiler.report import log
-from jaxgraph.compiler.stages import Stage
+from jaxgraph.compiler.stages import Manner, Stage
 from jaxgraph.converters.fallback import host, host_loops
 from jaxgraph.converters.fallback.host_sequences import kept_on_host
 from jaxgraph.converters.importing.context import HostSequence, Question
@@ -45,6 +45,7 @@ class Caller:
     """Makes the calls of a run. A subclass can measure them, or make them differently."""
 
     takes_buckets = True  # for a loop's body, even in a run of exact sizes
+    takes_regions = False
 
     def in_xla(
         self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
@@ -56,6 +57,19 @@ class Caller:
 
     def drive(self, node: SourceNode, inputs: list[Data], body: host_loops.Body) -> list[Data]:
         return host_loops.drive(node, inputs, body)
+
+
+class RegionalCaller(Caller):
+    """Calls a stage's regions, until something has had its whole program compiled."""
+
+    takes_regions = True
+
+    def in_xla(
+        self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
+    ) -> tuple[Array, ...]:
+        if stage.regional is None or stage.executable.is_compiled:
+            return stage.executable(arrays, keys)
+        return stage.regional(arrays, keys)
 
 
 class Stopwatch(Caller):
@@ -119,7 +133,8 @@ class Run:
         key = key_of(frontier, values, answers)
         if call := self.compilation.plans.find(key, self.is_exact):
             return call
-        request = Request(frontier, types_of(values), answers, cause, opens, dump=self.dump)
+        manner = Manner(self.dump, self.caller.takes_regions)
+        request = Request(frontier, types_of(values), answers, cause, opens, manner=manner)
         return self.compilation.plan(key, request, self.is_exact)
 
     def _replay(self, call: Call, values: dict[str, Any]) -> Answers:

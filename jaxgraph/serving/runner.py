@@ -21,7 +21,7 @@ from jaxgraph.compiler.plan import Call
 from jaxgraph.compiler.plan_table import key_of, tensors_of
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.signature import Signature
-from jaxgraph.compiler.stages import Stage
+from jaxgraph.compiler.stages import Manner, Stage
 from jaxgraph.converters.importing.frontier import Data, DataType, Frontier, types_of
 from jaxgraph.converters.importing.importer import NodeError
 from jaxgraph.errors import Error
@@ -33,12 +33,10 @@ from jaxgraph.provenance.source_map import SourceMap
 from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.sharded import readable
-from jaxgraph.serving.run import Caller, Run, Stopwatch
+from jaxgraph.serving.run import Caller, RegionalCaller, Run, Stopwatch
 from jaxgraph.util.cache import Cache
 
 Types = dict[str, DataType]
-
-_PLAINLY = Caller()
 
 
 class Runner(ProcessLocal):
@@ -60,6 +58,8 @@ class Runner(ProcessLocal):
         self.compilation = compilation or compiler.compilation(options)
         self._has_one_signature = bool(is_strict and expected and not expected.ladders)
         self._is_exact = options.buckets is None or self._has_one_signature
+        # What a user reads of a program or of a dump is what runs, so those have no regions.
+        self._caller = Caller() if is_strict or options.dump else RegionalCaller()
         self._latest: dict[Hashable, Call] = {}
         self._begun: tuple[Frontier, Call] | None = None
         self._maps: Cache[SourceMap] = Cache(2)
@@ -121,7 +121,7 @@ class Runner(ProcessLocal):
     def start_run(
         self, kind: Callable[..., Any], caller: Caller | None = None, reads_checks: bool = True
     ) -> Any:
-        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else _PLAINLY)
+        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else self._caller)
         settings = self._is_exact, reads_checks, self._latest, self.options.dump
         return kind(self.compilation, caller, *settings)
 
@@ -144,7 +144,8 @@ class Runner(ProcessLocal):
             return start, call
         types, opened = types_of(values), self.expected.ladders if self.expected else ()
         conflicts = self.interface.conflicts(types)
-        request = Request(start, types, {}, opened=opened, dump=self.options.dump)
+        manner = Manner(self.options.dump, self._caller.takes_regions and not log.isEnabledFor(logging.INFO))
+        request = Request(start, types, {}, opened=opened, manner=manner)
         try:
             call = self.compilation.plan(key, request, self._is_exact)
         except NodeError as error:

@@ -1,0 +1,103 @@
+"""A stage as a series of calls of small executables, of which all its equal layers share one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxgraph.ir.constants import Constant
+from jaxgraph.ir.graph import Graph
+from jaxgraph.limits import exhaustion
+from jaxgraph.ops.registry import Array
+from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.targets import Target
+from jaxgraph.runtime.weights import WeightStore
+from jaxgraph.util.workers import workers
+
+
+class Region(Executable):
+    """Its arguments are lists, which JAX flattens without Python. The last inputs are donated.
+
+    It has no scopes, since any name in it would be wrong for all layers but one.
+    """
+
+    def __init__(
+        self, graph: Graph, target: Target, store: WeightStore, donated_count: int, **settings: Any
+    ) -> None:
+        self._kept_count = len(graph.inputs) - donated_count
+        donated = range(self._kept_count, len(graph.inputs))
+        super().__init__(graph, target, store, symbols=False, donated=donated, **settings)
+        self.name = "onnx_region"
+
+    def _arguments(self, inputs: Sequence[Array], keys: Array) -> tuple[Any, ...]:
+        return list(inputs[: self._kept_count]), keys, list(inputs[self._kept_count :])
+
+    def _in_order(self, inputs: Any, state: Any) -> list[Array]:
+        return [*inputs, *state]
+
+
+class RegionCall(NamedTuple):
+    """Its operands by their slots. Its results take the next slots."""
+
+    region: Region
+    kept: tuple[int, ...]
+    donated: tuple[int, ...]
+    freed: list[int]  # the earlier results that no later call reads
+
+
+class Schedule(NamedTuple):
+    """The slots of a run hold the stage's inputs, then the `constants`, then the calls' results."""
+
+    constants: Sequence[Constant]
+    calls: Sequence[RegionCall]
+    outputs: Sequence[int]
+
+
+class Regional:
+    """Once compiled, it is called as `whole` is, and gives the same results."""
+
+    def __init__(self, whole: Executable, schedule: Schedule, store: WeightStore) -> None:
+        self._whole, self.schedule, self._store = whole, schedule, store
+        self.regions = list(dict.fromkeys(call.region for call in schedule.calls))
+
+    def compile(self) -> Self:
+        """Python traces the next region, and then lays out the weights, while XLA compiles."""
+        with workers() as start:
+            for region in sorted(self.regions, key=lambda region: -len(region.graph)):
+                if not region.restore():
+                    region.lower()
+                    start(region.compile)
+            device = self._whole.target.device
+            self._constants = [self._store.get(each, device) for each in self.schedule.constants]
+        self._steps = [
+            (call.region.compile(), call.region._device_weights, call.region.is_random, *call[1:])
+            for call in self.schedule.calls
+        ]
+        return self
+
+    def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            with jax.disable_jit(False):
+                return self(inputs, keys)
+        slots = [*inputs, *self._constants]
+        read = slots.__getitem__
+        mode = jax.enable_x64.swap_local(True)
+        try:
+            for compiled, weights, is_random, kept, donated, freed in self._steps:
+                rest = keys if is_random else None, [*map(read, donated)]
+                try:
+                    slots += compiled(weights, [*map(read, kept)], *rest)
+                except (ValueError, TypeError) as error:  # an input lies elsewhere
+                    if exhaustion(error):
+                        raise
+                    for slot in (slot for slot in kept if slot < len(inputs)):
+                        slots[slot] = self._whole.placed(slot, slots[slot])
+                    slots += compiled(weights, [*map(read, kept)], *rest)
+                for slot in freed:
+                    slots[slot] = None
+        finally:
+            jax.enable_x64.set_local(mode)
+        return tuple(map(read, self.schedule.outputs))
