@@ -58,7 +58,7 @@ benchmark: $(FULL) models
 	$(BIN)/pip $(INSTALL) openvino
 	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" \
 		buckets index_checks dots startup symbols scale growth load debugging explorer \
-		decoding op_families quantization_errors restart trees tuning token_kernels; do \
+		decoding op_families quantization_errors cold_start trees tuning token_kernels; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
 
 $(BIN)/python:

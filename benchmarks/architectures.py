@@ -19,7 +19,23 @@ _SMALL = {
 _TEXT = {"vocab_size": 100, **_SMALL}
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 
+
+def _as_if_trained(model: torch.nn.Module) -> torch.nn.Module:
+    """The exporter would merge the biases and the norms, which all begin alike."""
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and tensor.ndim == 1:
+            tensor += torch.rand_like(tensor) / 100
+    return model
+
+
+def _detr() -> torch.nn.Module:
+    backbone = hf.ResNetConfig(out_features=["stage4"])
+    return _as_if_trained(hf.DetrForObjectDetection(hf.DetrConfig(backbone_config=backbone)))
+
+
 MODELS = {
+    "detr": _detr,
+    "reranker": lambda: hf.AutoModelForSequenceClassification.from_pretrained(zoo.RERANKER),
     "mobilenetv2": lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config()),
     "small-mobilenetv2": lambda: hf.MobileNetV2Model(hf.MobileNetV2Config(depth_multiplier=0.1)),
     "small-convnext": lambda: hf.ConvNextModel(hf.ConvNextConfig(num_stages=2, **_STAGES)),

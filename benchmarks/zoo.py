@@ -18,6 +18,7 @@ PUBLISHED = {
 }
 
 SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 # Plain float32 exports from PyTorch. A bare name is from the TorchScript exporter.
 # export.py writes these, and the fused, quantized and cached variants.
@@ -37,7 +38,7 @@ FORESTS = ("random-forest", "random-forest-depth8", "lightgbm", "lightgbm-255")
 FOREST_FEATURES = 30
 
 SMALL_DYNAMO = tuple(f"small-{name}-dynamo" for name in ("llama", "segformer", "wav2vec2"))
-_IMAGES = ("mobilenetv2", "convnext", "segformer", "swin", "dinov2")  # of any size
+_IMAGES = ("mobilenetv2", "convnext", "segformer", "swin", "dinov2", "detr")  # of any size
 
 # distilgpt2-cache: an input -> the output that feeds it in the next step
 CACHE = {

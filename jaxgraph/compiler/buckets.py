@@ -22,7 +22,7 @@ from jaxgraph.compiler.ladders import FOR_BATCHES, FOR_CACHES, FOR_SIZES, OCTAVE
 from jaxgraph.compiler.open_stage import Opens, OpenStage, Place
 from jaxgraph.compiler.plan import Call, CallPlan, Key, plan_of
 from jaxgraph.compiler.plan_table import PlanTable, places_of
-from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Manner, Stages
+from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Manner, Stage, Stages
 from jaxgraph.converters.importing.frontier import SIZES, Answers, DataType, Frontier
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error, PerformanceWarning
@@ -32,11 +32,13 @@ from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
 from jaxgraph.rewrites.padding import limits, pad
 from jaxgraph.rewrites.padding.caches import tie_masks
+from jaxgraph.util import ahead
 from jaxgraph.util.cache import Cache
 
 _SITES_KEPT = 256
 _IMPORTS_KEPT = 32  # for each site
 _LOCKS_KEPT = 256
+_STAGES_KEPT = 8  # among which are those that were compiled ahead of need
 _MANY_BUCKETS = 24  # at one site
 _WIDENED = (Ladder(default=FOR_SIZES), Ladder(default=FOR_BATCHES))  # not a cache's, nor the user's
 _ANY_SIZE = range(dims.SMALLEST_OPEN, 2**63)
@@ -105,6 +107,7 @@ class Buckets:
         self.ladders = {k: x._replace(default=self._default(k)) for k, x in ladders.items()}
         self._sites: Cache[_Site] = Cache(_SITES_KEPT)
         self._locks: Cache[threading.Lock] = Cache(_LOCKS_KEPT)
+        self._recent: Cache[Stage] = Cache(_STAGES_KEPT)
         self._origins = weakref.WeakKeyDictionary[CallPlan, _Origin]()
         self._capacities: dict[str, set[int]] = {}
         self._reports: dict[str, Any] = {}  # by name, what makes an `OpenDimension`
@@ -124,13 +127,45 @@ class Buckets:
         with self._locks.get((id(source), origin.ranges), threading.Lock):
             plans = self._plans.buckets_at(site)
             plan = next((each for each in plans if self._origins[each] == origin), None)
-            try:
-                plan = plan or self._plans.add_bucket(site, self._compile(origin, row, request))
-            except Error:  # the capacity may pass a limit that the size does not
-                return None
+            if plan is None:
+                try:
+                    plan = self._plans.add_bucket(site, self._compile(origin, row, request))
+                except Error:  # the capacity may pass a limit that the size does not
+                    return None
+                if plan.stage.regional and (grown := self._grown(origin, values)):
+                    self._compile_ahead(grown, plans, request)
         if call := plan.bind(key):
             self._note(call)
         return call and self._plans.remember(key, call)
+
+    def _grown(self, origin: _Origin, values: Sequence[int]) -> _Origin | None:
+        """The bucket that a decode step's cache grows into. A prefill's is of no use in advance."""
+        source, dimensions = origin.source, origin.source.dimensions
+        lengths = source.cache_lengths.intersection(dimensions.free)
+        others = (self._ladder(source, i) for i in dimensions.free if i not in lengths)
+        if not lengths or any(ladder.default is not FOR_BATCHES for ladder in others):
+            return None
+        with source.lock:
+            free = [origin.ranges[i][-1] + 1 if i in lengths else n for i, n in enumerate(values)]
+            size_of = dimensions.at(free)
+            grown = [
+                size_of(dims.open_polynomial(x) or dims.value_of(x)) for x in dimensions.variables
+            ]
+            is_taken = all(self._ladder(source, i).takes(grown[i]) for i in lengths)
+            if not (is_taken and source.guards.hold(dimensions.at(grown))):
+                return None
+            return origin._replace(ranges=self._ranges(source, grown))
+
+    def _compile_ahead(self, origin: _Origin, plans: Iterable[CallPlan], request: Request) -> None:
+        """Only the stage. It gets its plan when a call needs it, as it would anyway."""
+        if all(self._origins[each] != origin for each in plans):
+            ahead.start(functools.partial(self._stage, origin, request))
+
+    def _stage(self, origin: _Origin, request: Request) -> Stage:
+        source, ranges, _ = origin
+        arguments = request.frontier, source, ranges, request.cause, request.manner
+        make = functools.partial(self.stages.padded, *arguments)
+        return self._recent.get((source, ranges), make) if request.manner.in_regions else make()
 
     def _wider(self, own: _Origin, key: Key, values: Sequence[int]) -> _Origin:
         """The buckets of several dimensions multiply, and traffic would never stop compiling.
@@ -273,9 +308,7 @@ class Buckets:
 
     def _compile(self, origin: _Origin, row: tuple[int, ...], request: Request) -> CallPlan:
         source, bucket_ranges, variables = origin
-        stage = self.stages.padded(
-            request.frontier, source, bucket_ranges, request.cause, request.manner
-        )
+        stage = self._stage(origin, request)
         assert stage.bucket is not None
         ranges = [range(size, size + 1) for size in row]
         for position, sizes in zip(variables, bucket_ranges, strict=False):

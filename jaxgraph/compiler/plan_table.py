@@ -138,6 +138,15 @@ class PlanTable:
             self._oldest_first = (*kept, (plan, site))
         return plan
 
+    def discard(self, plan: CallPlan) -> None:
+        with self._lock:
+            self._buckets.pop(plan, None)
+            self._oldest_first = tuple(each for each in self._oldest_first if each[0] is not plan)
+            self._calls.clear()
+            self._call_bytes = 0
+            for key in [key for key, call in list(self._exact.items()) if call.plan is plan]:
+                del self._exact[key]
+
     def remember(self, key: Key, call: Call) -> Call:
         """A call's tables grow with its sizes, so calls are kept by their bytes."""
         size = _LEAST_CALL_BYTES

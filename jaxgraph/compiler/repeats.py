@@ -12,14 +12,16 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
+import statistics
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from jaxgraph.ir.graph import Graph, Node
 
 # A node's work is estimated by the bytes that it reads and writes.
-_LAUNCH_WORK = 16 << 10  # what even the smallest kernel costs
-LEAST_WORK = 2 << 20  # of a piece, so that its call costs little beside it
+_KERNEL_WORK = 128 << 10  # what even the smallest one costs
+LEAST_WORK = 16 << 20  # of a piece: about 2 ms, to which its call adds 0.1 ms
 LEAST_SAVING = 24  # nodes, which take as long to compile as two more executables do
 _FEWEST_READERS = 3  # of a value that the layers share
 
@@ -65,7 +67,7 @@ def _by_layer(nodes: list[Node], letter_of: dict[Node, str]) -> list[Node]:
         while stack:
             if (node := stack[-1]) not in entered:
                 entered.add(node)
-                stack += sorted(reversed(operands[node]), key=depth.__getitem__)
+                stack += sorted(operands[node][::-1], key=depth.__getitem__)
             elif stack.pop() not in place:
                 yield node
 
@@ -85,7 +87,7 @@ class _Text:
         self._letters, position = letters, {node: i for i, node in enumerate(order)}
         works, changes = [], [0] * (len(order) + 1)
         for i, node in enumerate(order):
-            works.append(_LAUNCH_WORK + sum(x.type.nbytes for x in (*node.inputs, *node.outputs)))
+            works.append(_KERNEL_WORK + sum(x.type.nbytes for x in (*node.inputs, *node.outputs)))
             for value in node.outputs:
                 last = max((position.get(user, len(order)) for user, _ in value.uses), default=i)
                 changes[i] += value.type.nbytes
@@ -101,7 +103,11 @@ class _Text:
             occurrences = collections.defaultdict(list)
             for i in range(start, stop):
                 occurrences[self._letters[i]].append(i)
-            choices = (self._repeats(each, stop) for each in occurrences.values() if len(each) > 1)
+            choices = (
+                self._repeats(each[::stride], stop)
+                for each in occurrences.values()
+                for stride in self._strides(each)
+            )
             best = max(choices, key=self._merit, default=[])
             if self._saving(best) >= LEAST_SAVING:
                 ends = [*itertools.chain.from_iterable(best)]
@@ -110,14 +116,17 @@ class _Text:
                 stretches += (gap for gap in gaps if gap[1] - gap[0] > LEAST_SAVING)
         return sorted(cuts)
 
-    def _repeats(self, occurrences: list[int], stop: int) -> list[tuple[int, int]]:
-        """The spans from one occurrence to a later one whose word comes more than once."""
-        cuts = occurrences[:1]
-        for i in occurrences[1:]:
-            if self._work_before[i] - self._work_before[cuts[-1]] >= LEAST_WORK:
-                cuts.append(i)
-        if len(cuts) > 1:  # no letter marks the end of the last layer
-            cuts.append(min(2 * cuts[-1] - cuts[-2], stop))
+    def _strides(self, occurrences: list[int]) -> range:
+        """How many small layers to call at once. Of a few counts, one may leave none over."""
+        work = self._work_before
+        if not (between := [work[b] - work[a] for a, b in itertools.pairwise(occurrences)]):
+            return range(0)
+        fewest = max(math.ceil(LEAST_WORK / statistics.median_low(between)), 1)
+        return range(fewest, min(fewest + 3, len(occurrences)))
+
+    def _repeats(self, cuts: list[int], stop: int) -> list[tuple[int, int]]:
+        """The spans between these cuts whose word comes more than once."""
+        cuts.append(min(2 * cuts[-1] - cuts[-2], stop))  # no letter marks the last layer's end
         spans = list(itertools.pairwise(cuts))
         counts = collections.Counter(words := self._words(spans))
         return [span for span, word in zip(spans, words, strict=True) if counts[word] > 1]

@@ -32,7 +32,7 @@ from jaxgraph.rewrites.padding import Bucket
 from jaxgraph.runtime.executable import Dump, Executable, KeySequence
 from jaxgraph.runtime.regional import Region, Regional
 from jaxgraph.runtime.weights import WeightStore
-from jaxgraph.util import progress
+from jaxgraph.util import ahead, progress
 from jaxgraph.util.cache import Cache
 from jaxgraph.util.cache_folder import CacheFolder
 
@@ -48,6 +48,7 @@ class Manner(NamedTuple):
 
     dump: Dump | None = None
     in_regions: bool = False  # if it has any
+    is_only_lowered: bool = False  # the caller sees to it that XLA compiles it
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +179,7 @@ class Stages:
 
             @contextlib.contextmanager
             def timed(phase: str) -> Iterator[None]:
+                ahead.stop_if_exiting()
                 begin(phase)
                 start = time.perf_counter()
                 yield
@@ -190,7 +192,7 @@ class Stages:
                     with timed("compile"):
                         stage = dataclasses.replace(stage, regional=self._regional(stage))
                 if stage.regional is None:
-                    _compile_whole(stage, manner.dump, timed)
+                    _compile_whole(stage, manner, timed)
         for node in stage.imported.host_nodes:
             log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
@@ -238,11 +240,13 @@ class Stages:
             )
 
 
-def _compile_whole(stage: Stage, dump: Dump | None, timed: Phase) -> None:
-    executable = stage.executable
+def _compile_whole(stage: Stage, manner: Manner, timed: Phase) -> None:
+    executable, dump = stage.executable, manner.dump
     with timed("lower"):
         if dump or not executable.restore():
             executable.lower()
+    if manner.is_only_lowered:
+        return
     with timed("compile"):
         executable.dump(dump) if dump else executable.compile()
     for line in stage.report().lines() if log.isEnabledFor(logging.INFO) else ():

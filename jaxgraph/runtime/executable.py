@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import os
 import secrets
+import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,7 @@ from jaxgraph.runtime.weights import (
     named_weights,
     with_unique_names,
 )
-from jaxgraph.util import atomic
+from jaxgraph.util import ahead, atomic
 from jaxgraph.util.cache_folder import CacheFolder
 
 _KEYS = TensorType(np.uint32, (2, 2))
@@ -121,6 +122,7 @@ class Executable:
         self._compiled: jax.stages.Compiled | None = None
         self._dumps: dict[Dump, str] = {}
         self._has_run = False
+        self._compiling = threading.Lock()
 
     @functools.cached_property
     def name(self) -> str:
@@ -225,10 +227,12 @@ class Executable:
         return self.is_compiled
 
     def compile(self) -> jax.stages.Compiled:
-        if not self.restore():
-            self._compiled = compiled = self._compile({})
-            if self._cache and (content := stored.serialized(self.lower(), compiled)):
-                self._cache.write(self.key, content)
+        with self._compiling:
+            if not self.restore():
+                ahead.stop_if_exiting()
+                self._compiled = compiled = self._compile({})
+                if self._cache and (content := stored.serialized(self.lower(), compiled)):
+                    self._cache.write(self.key, content)
         assert self._compiled is not None
         return self._compiled
 

@@ -15,7 +15,7 @@ from jaxgraph.ops.registry import Array
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import WeightStore
-from jaxgraph.util.workers import workers
+from jaxgraph.util import ahead
 
 
 class Region(Executable):
@@ -65,13 +65,14 @@ class Regional:
 
     def compile(self) -> Self:
         """Python traces the next region, and then lays out the weights, while XLA compiles."""
-        with workers() as start:
+        with ahead.queue(ahead.thread_count()) as add:
             for region in sorted(self.regions, key=lambda region: -len(region.graph)):
                 if not region.restore():
                     region.lower()
-                    start(region.compile)
-            device = self._whole.target.device
-            self._constants = [self._store.get(each, device) for each in self.schedule.constants]
+                    add(region.compile)
+            self._constants = self._store.all(self.schedule.constants, self._whole.target.device)
+            for region in reversed(self.regions):
+                region.compile()
         self._steps = [
             (call.region.compile(), call.region._device_weights, call.region.is_random, *call[1:])
             for call in self.schedule.calls

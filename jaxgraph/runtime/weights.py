@@ -6,19 +6,22 @@ import contextlib
 import mmap
 import threading
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgraph.ir.constants import Constant, Initializer, before_swap, weight_name
+from jaxgraph.ir.constants import Constant, Initializer, Recipe, before_swap, weight_name
 from jaxgraph.ir.graph import Graph
 from jaxgraph.limits import DEFAULT_LIMITS, Limits, exhaustion_as_error
 from jaxgraph.ops.cast import bit_width
 from jaxgraph.ops.folding import evaluate
+from jaxgraph.util import ahead
 from jaxgraph.util.memory import aligned_empty
 
 _STRIP = 16  # columns
+_WORTH_A_THREAD = 1 << 19  # bytes
 
 
 def named_weights(graph: Graph) -> dict[str, Constant]:
@@ -44,20 +47,35 @@ class WeightStore:
     def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
         self.limits = limits  # for all that the model's programs put on a device
         self._arrays: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
+        self._locks = weakref.WeakValueDictionary[Any, Any]()
         self._lock = threading.Lock()
 
     @exhaustion_as_error
     def get(self, weight: Constant, place: Any) -> jax.Array:
+        key = weight.digest, place
+        if (array := self._arrays.get(key)) is not None:
+            return array
         with self._lock:
-            array = self._arrays.get((weight.digest, place))
-            if array is None:
+            own = self._locks.setdefault(key, threading.Lock())
+        with own:
+            if (array := self._arrays.get(key)) is None:
                 # Under a user's `jit`, the store would otherwise keep a tracer.
                 with jax.enable_x64(True), jax.core.eval_context():
                     content = _in_order(evaluate(weight))
-                    self._arrays[weight.digest, place] = array = put(content, place)
+                    self._arrays[key] = array = put(content, place)
                 if getattr(place, "platform", None) == "cpu":
                     _free_first_layout(weight, array)
             return array
+
+    def all(self, weights: Collection[Constant], device: Any) -> list[jax.Array]:
+        """NumPy releases the GIL to lay out a large weight, so other threads begin at the end."""
+        made: list[jax.Array] = []  # the store itself keeps none alive
+        with ahead.queue(ahead.thread_count() - 1) as add:
+            for each in reversed(list(weights)):
+                is_work = isinstance(each, Recipe) and each.type.nbytes >= _WORTH_A_THREAD
+                if is_work and (each.digest, device) not in self._arrays:
+                    add(lambda each=each: made.append(self.get(each, device)))  # type: ignore[misc]
+            return [self.get(each, device) for each in weights]
 
 
 def _in_order(content: np.ndarray) -> np.ndarray:

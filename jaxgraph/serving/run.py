@@ -39,6 +39,7 @@ from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.executable import Dump
 from jaxgraph.runtime.host_arrays import padded
 from jaxgraph.runtime.sharded import readable
+from jaxgraph.util.interrupts import interrupts_deferred
 
 
 class Caller:
@@ -144,6 +145,9 @@ class Run:
         imported, arrays = stage.imported, self._operands(call, values)
         if stage.is_empty:
             outputs = [arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs]
+        elif stage.regional and stage.holding.donated and not stage.executable.is_compiled:
+            with interrupts_deferred():  # half a step could not be undone
+                outputs = self._launch(call, arrays)
         else:
             outputs = self._launch(call, arrays)
         if self.reads_checks or call.crops or not stage.is_last:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import logging
 import os
@@ -17,7 +18,7 @@ from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.inputs import detached
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.plan import Call
+from jaxgraph.compiler.plan import Call, CallPlan
 from jaxgraph.compiler.plan_table import key_of, tensors_of
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.signature import Signature
@@ -34,9 +35,15 @@ from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.sharded import readable
 from jaxgraph.serving.run import Caller, RegionalCaller, Run, Stopwatch
+from jaxgraph.util import ahead, progress
 from jaxgraph.util.cache import Cache
 
 Types = dict[str, DataType]
+
+
+def _is_logged() -> bool:
+    """The log reports on whole programs, each as soon as it is compiled."""
+    return log.isEnabledFor(logging.INFO)
 
 
 class Runner(ProcessLocal):
@@ -71,7 +78,9 @@ class Runner(ProcessLocal):
     ) -> Runner:
         compilation = compiler.compilation(options, signature.ladders, is_lazy=is_lazy)
         runner = cls(compiler, options, compilation, signature, is_strict=True)
-        runner.prepare()
+        stage = runner.prepare().plan.stage
+        if stage.regional:  # `Model.run` has met these sizes before
+            stage.executable.compile()
         return runner
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
@@ -137,14 +146,18 @@ class Runner(ProcessLocal):
                 self._dump()
         return dict(zip(start.outputs, results, strict=True))
 
-    def _first(self, values: Mapping[str, Any]) -> tuple[Frontier, Call]:
+    def _first(
+        self, values: Mapping[str, Any], manner: Manner | None = None
+    ) -> tuple[Frontier, Call]:
         start = self.compilation.start(values)
         key = key_of(start, values, {})
         if call := self.compilation.plans.find(key, self._is_exact):
             return start, call
         types, opened = types_of(values), self.expected.ladders if self.expected else ()
         conflicts = self.interface.conflicts(types)
-        manner = Manner(self.options.dump, self._caller.takes_regions and not log.isEnabledFor(logging.INFO))
+        manner = manner or Manner(
+            self.options.dump, self._caller.takes_regions and not _is_logged()
+        )
         request = Request(start, types, {}, opened=opened, manner=manner)
         try:
             call = self.compilation.plan(key, request, self._is_exact)
@@ -169,32 +182,64 @@ class Runner(ProcessLocal):
         try:
             return self.begin(adapt(expected.types))[1]
         except Error:  # the model may take only the lower part of a range
-            others = self._compiled(expected.corners({}, 2), adapt) if expected.ladders else ()
-            if (found := next(iter(others), None)) is None:
+            others = map(adapt, expected.corners({}, 2)) if expected.ladders else ()
+            if (found := next(self._compiled(others), None)) is None:
                 raise
             expected.types = found[0]
             return self.begin(expected.types)[1]
 
     def warm_up(self, adapt: Callable[[Types], Types] = dict) -> list[tuple[Types, Call]]:
         """Compiles the first stage for all expected inputs, and goes on showing what it showed."""
-        shown = self.copy() if self._begun else self
-        ties = self.compilation.buckets.ties(shown.prepare(adapt))
-        compiled = list(self._compiled(self._expected().corners(ties), adapt))
+        whole = self.copy()
+        whole._caller = Caller()
+        ties = self.compilation.buckets.ties(whole.prepare(adapt))
+        signatures = [*map(adapt, self._expected().corners(ties))]
+        if not (self.options.dump or _is_logged()):
+            self._compile_in_parallel(signatures)
+        compiled = list(whole._compiled(signatures))
+        for stage in (call.plan.stage for _, call in compiled if call.plan.stage.regional):
+            stage.executable.compile()
+        if not self._begun:
+            self.prepare(adapt)
         if self.options.dump:
             self._dump({call.plan.stage: None for _, call in compiled})
         return compiled
+
+    def _compile_in_parallel(self, signatures: Sequence[Types]) -> None:
+        """Plans are made here, in order, so that they are the same whatever the threads do."""
+        pending, threads = collections.deque[CallPlan](), ahead.thread_count()
+
+        def finish(plan: CallPlan) -> None:
+            try:
+                plan.stage.executable.compile()
+            except Error:  # planned again, its sizes may get exact programs
+                self.compilation.plans.discard(plan)
+
+        with progress.counting("warming up", len(signatures)) as show, ahead.queue(threads) as add:
+            for done, types in enumerate(signatures):
+                show(done, "")
+                for _, call in self._compiled([types], Manner(is_only_lowered=True)):
+                    stage = call.plan.stage
+                    if not (stage.is_empty or stage.executable.is_compiled or call.plan in pending):
+                        stage.executable.lower()
+                        pending.append(call.plan)
+                        add(stage.executable.compile)
+                if len(pending) > threads:
+                    finish(pending.popleft())
+            for plan in pending:
+                finish(plan)
 
     def _expected(self) -> Signature:
         """Without `dims`, a model must leave no size open."""
         return self.expected or self.compiler.signature_for({}, {}, self.options)
 
     def _compiled(
-        self, signatures: Iterator[Types], adapt: Callable[[Types], Types]
+        self, signatures: Iterable[Types], manner: Manner | None = None
     ) -> Iterator[tuple[Types, Call]]:
         """A model need not take every combination of sizes."""
-        for types in map(adapt, signatures):
+        for types in signatures:
             try:
-                call = self._first(types)[1]
+                call = self._first(types, manner)[1]
             except Error:
                 continue
             yield types, call

@@ -11,10 +11,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from jaxgraph.util.ahead import is_ahead
+
 _QUIET_SECONDS = 2.0
 _TICK_SECONDS = 0.25
+_WIDEST_BAR = 30
 _PHASES = {
     "import": "importing the model",
+    "pad": "padding to a bucket",
     "rewrite": "rewriting",
     "lower": "lowering to StableHLO",
     "compile": "compiling in XLA",
@@ -38,7 +42,9 @@ def counting(task: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """A bar, and a function that is told how many steps are done and which one begins."""
 
     def bar(done: int, step: str) -> str:
-        return f"{task} [{'#' * done}{'.' * (total - done)}] {step}".rstrip()
+        width = min(total, _WIDEST_BAR)
+        filled = done * width // max(total, 1)
+        return f"{task} [{'#' * filled}{'.' * (width - filled)}] {step}".rstrip()
 
     with _showing(bar(0, "")) as show:
         yield lambda done, step: show(bar(done, step))
@@ -47,7 +53,7 @@ def counting(task: str, total: int) -> Iterator[Callable[[int, str], None]]:
 @contextlib.contextmanager
 def _showing(first: str) -> Iterator[Callable[[str], None]]:
     status = _notebook_status() or _terminal_status()
-    if status is None:
+    if status is None or is_ahead():
         yield lambda phase: None
         return
     phases, done = [first], threading.Event()
