@@ -18,10 +18,13 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from jaxgraph.ir.graph import Graph, Node
+from jaxgraph.ops.registry import OPS
 
-# A node's work is estimated by the bytes that it reads and writes.
-_KERNEL_WORK = 128 << 10  # what even the smallest one costs
-LEAST_WORK = 16 << 20  # of a piece: about 2 ms, to which its call adds 0.1 ms
+# Work is counted in bytes read and written, of which a CPU moves about ten megabytes in 1 ms.
+_NODE_WORK = 64 << 10  # what even the smallest node costs
+_PRODUCT_WORK = 1 << 20  # and the smallest product, which wakes the threads
+_TERMS_PER_BYTE = 16  # of a product, in the same time
+LEAST_WORK = 24 << 20  # of a piece, to which its call adds 0.1 ms
 LEAST_SAVING = 24  # nodes, which take as long to compile as two more executables do
 _FEWEST_READERS = 3  # of a value that the layers share
 
@@ -41,6 +44,16 @@ def pieces_of(graph: Graph) -> list[list[Node]]:
 def _kind(node: Node) -> Hashable:
     types = [(value.type.dtype, value.type.shape) for value in node.inputs]
     return node.op, *node.attrs.values(), *types
+
+
+def _work(node: Node) -> int:
+    """What is no product is mostly fused, and so reads nothing from memory."""
+    result = node.outputs[0].type
+    if not OPS[node.op].product:
+        return _NODE_WORK + result.nbytes
+    rows = math.prod(result.shape[:-1])
+    terms = rows * max((x.type.size for x in node.inputs if x.constant), default=0)
+    return _PRODUCT_WORK + sum(x.type.nbytes for x in node.inputs) + terms // _TERMS_PER_BYTE
 
 
 def _by_layer(nodes: list[Node], letter_of: dict[Node, str]) -> list[Node]:
@@ -85,14 +98,13 @@ class _Text:
 
     def __init__(self, order: Sequence[Node], letters: str) -> None:
         self._letters, position = letters, {node: i for i, node in enumerate(order)}
-        works, changes = [], [0] * (len(order) + 1)
+        changes = [0] * (len(order) + 1)
         for i, node in enumerate(order):
-            works.append(_KERNEL_WORK + sum(x.type.nbytes for x in (*node.inputs, *node.outputs)))
             for value in node.outputs:
                 last = max((position.get(user, len(order)) for user, _ in value.uses), default=i)
                 changes[i] += value.type.nbytes
                 changes[last] -= value.type.nbytes
-        self._work_before = [0, *itertools.accumulate(works)]
+        self._work_before = [0, *itertools.accumulate(map(_work, order))]
         self._live_bytes = [0, *itertools.accumulate(changes)]
 
     def cuts(self) -> list[int]:

@@ -63,6 +63,7 @@ class WeightStore:
                 with jax.enable_x64(True), jax.core.eval_context():
                     content = _in_order(evaluate(weight))
                     self._arrays[key] = array = put(content, place)
+                _release_file(weight)
                 if getattr(place, "platform", None) == "cpu":
                     _free_first_layout(weight, array)
             return array
@@ -92,13 +93,21 @@ def _free_first_layout(weight: Constant, array: jax.Array) -> None:
     """Frees an initializer that the CPU holds transposed, by making it a view of that copy."""
     original = before_swap(weight)
     if isinstance(original, Initializer) and array.ndim == 2 and array.dtype == np.float32:
-        owner: Any = original.array
         original.array = np.asarray(array).T
+
+
+def _release_file(weight: Constant) -> None:
+    """Unmaps the pages of external data that a recipe has read. What is read again comes back."""
+    source = weight
+    while isinstance(source, Recipe) and source.name:
+        source = next(filter(weight_name, source.operands))
+    if isinstance(source, Initializer) and source is not weight:
+        owner: Any = source.array
         while isinstance(owner, np.ndarray):
             owner = owner.base
         if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             with contextlib.suppress(OSError):  # locked pages stay
-                owner.madvise(mmap.MADV_DONTNEED)  # external data; what is still read comes back
+                owner.madvise(mmap.MADV_DONTNEED)
 
 
 def put(content: np.ndarray, place: Any) -> jax.Array:

@@ -23,6 +23,7 @@ from jaxgraph.ops.registry import as_tuple
 from jaxgraph.rewrites.padding.bucket import Bucket
 from jaxgraph.rewrites.padding.caches import caches_of
 from jaxgraph.rewrites.padding.reshaping import Factors, regroup
+from jaxgraph.util.collector import collector_paused
 
 # It returns the padded results, or None if the op's axes say all there is to know of this node.
 PaddingRule = Callable[["Padder", Node], Value | Sequence[Value] | None]
@@ -42,6 +43,7 @@ class _Pinned(Exception):
     """A dimension has become fixed, so what was padded before is out of date."""
 
 
+@collector_paused()
 def pad(
     graph: Graph,
     dimensions: dims.Dimensions,
