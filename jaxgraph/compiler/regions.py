@@ -12,7 +12,7 @@ import collections
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxgraph.compiler.repeats import pieces_of
+from jaxgraph.compiler.repeats import operation_of, pieces_of
 from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Node, Value
@@ -43,7 +43,8 @@ class _Piece:
     def structure(self) -> Hashable:
         """Equal for pieces that compute the same function of their operands."""
         types = [(value.type.dtype, value.type.shape) for value in self.operands]
-        return tuple(map(_operation, self.nodes)), tuple(types), self.wiring
+        operations = [(operation_of(node), *map(_body, node.bodies)) for node in self.nodes]
+        return tuple(operations), tuple(types), self.wiring
 
     def leaving(self) -> list[int]:
         """The numbers of the results that a later piece reads, or that the graph returns."""
@@ -63,11 +64,6 @@ class _Piece:
             twins.update(zip(node.outputs, twin.outputs, strict=True))
         graph.outputs = [twins[self.values[i]] for i in outputs]
         return graph
-
-
-def _operation(node: Node) -> Hashable:
-    """The text tells apart attributes that compare equal, as 0.0 and -0.0 do."""
-    return node.op, *node.attrs.values(), repr(node.attrs), *map(_body, node.bodies)
 
 
 def _body(graph: Graph) -> Hashable:
@@ -145,7 +141,7 @@ def _wired(graph: Graph, uses: Sequence[tuple[_Piece, _Use]], copied: Sequence[i
     """Gives each input, constant and result a slot, in that order."""
     read = (piece.values[i].constant for piece, use in uses for i in use.kept)
     constants = list(dict.fromkeys(filter(None, read)))
-    slots: dict[Value | Constant, int] = {x: i for i, x in enumerate([*graph.inputs, *constants])}
+    slots: dict[object, int] = {x: i for i, x in enumerate([*graph.inputs, *constants])}
     calls, count, last_call = [], len(slots), dict[int, int]()
     for index, (piece, use) in enumerate(uses):
         kept, donated = (

@@ -16,6 +16,7 @@ import math
 import statistics
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from jaxgraph.ir.graph import Graph, Node
 from jaxgraph.ops.registry import OPS
@@ -25,8 +26,10 @@ _NODE_WORK = 64 << 10  # what even the smallest node costs
 _PRODUCT_WORK = 1 << 20  # and the smallest product, which wakes the threads
 _TERMS_PER_BYTE = 16  # of a product, in the same time
 LEAST_WORK = 24 << 20  # of a piece, to which its call adds 0.1 ms
-LEAST_SAVING = 24  # nodes, which take as long to compile as two more executables do
+EXECUTABLE_COST = 8  # the nodes that take as long to compile as an empty executable
 _FEWEST_READERS = 3  # of a value that the layers share
+
+_Span = tuple[int, int]
 
 
 def pieces_of(graph: Graph) -> list[list[Node]]:
@@ -41,9 +44,15 @@ def pieces_of(graph: Graph) -> list[list[Node]]:
     return [order[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
+def operation_of(node: Node) -> Hashable:
+    """The op and its attributes. Their text tells apart those that compare equal, as ±0.0 do."""
+    if node.op == "custom":
+        return node.attrs["function"].content
+    return node.op, *node.attrs.values(), repr(node.attrs)
+
+
 def _kind(node: Node) -> Hashable:
-    types = [(value.type.dtype, value.type.shape) for value in node.inputs]
-    return node.op, *node.attrs.values(), *types
+    return operation_of(node), *[(value.type.dtype, value.type.shape) for value in node.inputs]
 
 
 def _work(node: Node) -> int:
@@ -80,7 +89,7 @@ def _by_layer(nodes: list[Node], letter_of: dict[Node, str]) -> list[Node]:
         while stack:
             if (node := stack[-1]) not in entered:
                 entered.add(node)
-                stack += sorted(operands[node][::-1], key=depth.__getitem__)
+                stack += sorted(operands[node], key=depth.__getitem__, reverse=True)[::-1]
             elif stack.pop() not in place:
                 yield node
 
@@ -91,6 +100,15 @@ def _by_layer(nodes: list[Node], letter_of: dict[Node, str]) -> list[Node]:
     for node in ancestors_first(reversed(by_depth)):
         place[node] = max(map(place.__getitem__, operands[node]), default=-1)
     return sorted(place, key=place.__getitem__)
+
+
+class _Choice(NamedTuple):
+    """A way to cut a stretch: the spans whose word comes more than once, and the others."""
+
+    repeats: list[_Span]
+    gaps: list[_Span]
+    # First the nodes that need no compiling. Then few calls, and few bytes across the cuts.
+    merit: tuple[int, int, int]
 
 
 class _Text:
@@ -111,46 +129,33 @@ class _Text:
         """With both ends. What one letter leaves may repeat too, as in a ResNet's next stage."""
         cuts, stretches = {0, len(self._letters)}, [(0, len(self._letters))]
         while stretches:
-            start, stop = stretches.pop()
-            occurrences = collections.defaultdict(list)
-            for i in range(start, stop):
-                occurrences[self._letters[i]].append(i)
-            choices = (
-                self._repeats(each[::stride], stop)
-                for each in occurrences.values()
-                for stride in self._strides(each)
-            )
-            best = max(choices, key=self._merit, default=[])
-            if self._saving(best) >= LEAST_SAVING:
-                ends = [*itertools.chain.from_iterable(best)]
-                cuts.update(ends)
-                gaps = zip([start, *ends[1::2]], [*ends[::2], stop], strict=True)
-                stretches += (gap for gap in gaps if gap[1] - gap[0] > LEAST_SAVING)
+            stretch = stretches.pop()
+            best = max(self._choices(stretch), key=lambda choice: choice.merit, default=None)
+            if best and best.merit[0] > 0:
+                cuts.update(*best.repeats)
+                stretches += best.gaps
         return sorted(cuts)
 
-    def _strides(self, occurrences: list[int]) -> range:
-        """How many small layers to call at once. Of a few counts, one may leave none over."""
-        work = self._work_before
-        if not (between := [work[b] - work[a] for a, b in itertools.pairwise(occurrences)]):
-            return range(0)
-        fewest = max(math.ceil(LEAST_WORK / statistics.median_low(between)), 1)
-        return range(fewest, min(fewest + 3, len(occurrences)))
+    def _choices(self, stretch: _Span) -> Iterator[_Choice]:
+        occurrences, work = collections.defaultdict(list), self._work_before
+        for i in range(*stretch):
+            occurrences[self._letters[i]].append(i)
+        for each in (each for each in occurrences.values() if len(each) > 1):
+            # Small layers are called several at once. Of a few counts, one may leave none over.
+            between = statistics.median_low(work[b] - work[a] for a, b in itertools.pairwise(each))
+            fewest = max(math.ceil(LEAST_WORK / between), 1)
+            for stride in range(fewest, min(fewest + 3, len(each))):
+                yield self._choice(each[::stride], stretch)
 
-    def _repeats(self, cuts: list[int], stop: int) -> list[tuple[int, int]]:
-        """The spans between these cuts whose word comes more than once."""
-        cuts.append(min(2 * cuts[-1] - cuts[-2], stop))  # no letter marks the last layer's end
-        spans = list(itertools.pairwise(cuts))
-        counts = collections.Counter(words := self._words(spans))
-        return [span for span, word in zip(spans, words, strict=True) if counts[word] > 1]
-
-    def _words(self, spans: Iterable[tuple[int, int]]) -> list[str]:
-        return [self._letters[start:stop] for start, stop in spans]
-
-    def _saving(self, spans: list[tuple[int, int]]) -> int:
-        """The nodes that need not be compiled."""
-        words = self._words(spans)
-        return sum(map(len, words)) - sum(map(len, set(words)))
-
-    def _merit(self, spans: list[tuple[int, int]]) -> tuple[int, int, int]:
-        """Nothing fuses across a cut, so of equal savings the narrowest cut is best."""
-        return self._saving(spans), -len(spans), -sum(self._live_bytes[i] for i, _ in spans)
+    def _choice(self, cuts: list[int], stretch: _Span) -> _Choice:
+        start, stop = stretch
+        last = min(2 * cuts[-1] - cuts[-2], stop)  # no letter marks the last layer's end
+        words = {(a, b): self._letters[a:b] for a, b in itertools.pairwise([*cuts, last])}
+        counts = {word: n for word, n in collections.Counter(words.values()).items() if n > 1}
+        repeats = [span for span, word in words.items() if word in counts]
+        ends = [start, *itertools.chain.from_iterable(repeats), stop]
+        gaps = [(a, b) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b]
+        saving = sum(len(word) * (count - 1) for word, count in counts.items())
+        saving -= EXECUTABLE_COST * (len(counts) + len(gaps) - 1)
+        crossing = sum(self._live_bytes[a] for a, _ in repeats)
+        return _Choice(repeats, gaps, (saving, -len(repeats), -crossing))

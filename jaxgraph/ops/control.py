@@ -9,12 +9,13 @@ so that random ops in it draw afresh. The last `captures` operands are what it r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgraph.ops.registry import Array, op
@@ -108,12 +109,25 @@ class BoundFunction:
     attrs: Mapping[str, Any]
     present: tuple[bool, ...]  # for each of the node's inputs
 
+    @property
+    def content(self) -> Hashable:
+        """Equal for nodes that call one function alike. They stay two calls, for its effects."""
+        return id(self.function), self.present, _exactly(tuple(self.attrs.items()))
+
     def __str__(self) -> str:
         return getattr(self.function, "__name__", "function")
 
     def __repr__(self) -> str:
         # A recipe's digest holds this, so it must tell any two apart.
         return f"{self}@{id(self)}"
+
+
+def _exactly(attribute: Any) -> Hashable:
+    if isinstance(attribute, tuple):
+        return tuple(map(_exactly, attribute))
+    if isinstance(attribute, np.ndarray):
+        return attribute.dtype, attribute.shape, attribute.tobytes()
+    return repr(attribute) if isinstance(attribute, int | float | str) else id(attribute)
 
 
 @op(product=True)
