@@ -1,6 +1,7 @@
 """Looks inside programs, and takes the compiler's steps one at a time."""
 
 import contextlib
+import threading
 
 import jax.monitoring
 import numpy as np
@@ -65,6 +66,13 @@ def agree_on_all(model, *feeds, **options):
     return program
 
 
+def wait_for_helpers():
+    """For the threads that compile ahead of need, which an earlier test may have left."""
+    for thread in threading.enumerate():
+        if thread.name == "jaxgraph":
+            thread.join()
+
+
 @contextlib.contextmanager
 def compilations():
     """A list that gains the function's name for each compilation by XLA."""
@@ -74,9 +82,11 @@ def compilations():
         if event.endswith("backend_compile_duration"):
             seen.append(details["fun_name"])
 
+    wait_for_helpers()
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:
         yield seen
+        wait_for_helpers()
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
 

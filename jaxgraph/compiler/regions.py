@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from jaxgraph.compiler.repeats import operation_of, pieces_of
 from jaxgraph.ir.builder import NodeBuilder
-from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.runtime.regional import Region, RegionCall, Schedule
 from jaxgraph.runtime.weights import is_never_committed

@@ -89,7 +89,7 @@ def _by_layer(nodes: list[Node], letter_of: dict[Node, str]) -> list[Node]:
         while stack:
             if (node := stack[-1]) not in entered:
                 entered.add(node)
-                stack += sorted(operands[node], key=depth.__getitem__, reverse=True)[::-1]
+                stack += sorted(operands[node], key=depth.__getitem__)
             elif stack.pop() not in place:
                 yield node
 

@@ -48,9 +48,14 @@ class Caller:
     takes_buckets = True  # for a loop's body, even in a run of exact sizes
     takes_regions = False
 
+    def calls_regions(self, stage: Stage) -> bool:
+        return self.takes_regions and not stage.executable.is_compiled
+
     def in_xla(
         self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
     ) -> tuple[Array, ...]:
+        if stage.regional and self.calls_regions(stage):
+            return stage.regional(arrays, keys)
         return stage.executable(arrays, keys)
 
     def on_host(self, node: SourceNode, inputs: Sequence[Data]) -> list[Data]:
@@ -64,13 +69,6 @@ class RegionalCaller(Caller):
     """Calls a stage's regions, until something has had its whole program compiled."""
 
     takes_regions = True
-
-    def in_xla(
-        self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
-    ) -> tuple[Array, ...]:
-        if stage.regional is None or stage.executable.is_compiled:
-            return stage.executable(arrays, keys)
-        return stage.regional(arrays, keys)
 
 
 class Stopwatch(Caller):
@@ -145,7 +143,7 @@ class Run:
         imported, arrays = stage.imported, self._operands(call, values)
         if stage.is_empty:
             outputs = [arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs]
-        elif stage.regional and stage.holding.donated and not stage.executable.is_compiled:
+        elif stage.regional and stage.holding.donated and self.caller.calls_regions(stage):
             with interrupts_deferred():  # half a step could not be undone
                 outputs = self._launch(call, arrays)
         else:

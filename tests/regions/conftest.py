@@ -1,7 +1,6 @@
 import pytest
 
 from jaxgraph.compiler import repeats
-from tests.regions.support import wait_for_helpers
 
 
 @pytest.fixture
@@ -9,5 +8,3 @@ def small_layers(monkeypatch):
     """Each layer is a call, however little it does."""
     monkeypatch.setattr(repeats, "LEAST_WORK", 0)
     monkeypatch.setattr(repeats, "EXECUTABLE_COST", 4)
-    yield
-    wait_for_helpers()

@@ -1,7 +1,6 @@
 """Stacks of small layers, and a look at the regions that ran them."""
 
 import collections
-import threading
 
 from tests.support import floats, parse
 
@@ -34,9 +33,3 @@ def calls(stage):
     """How often each region is called, most often first."""
     schedule = stage.regional.schedule.calls if stage.regional else ()
     return sorted(collections.Counter(call.region for call in schedule).values(), reverse=True)
-
-
-def wait_for_helpers():
-    for thread in threading.enumerate():
-        if thread.name == "jaxgraph":
-            thread.join()

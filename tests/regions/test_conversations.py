@@ -16,7 +16,8 @@ import jaxgraph
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.util import ahead
 from tests.buckets.support import poisoned
-from tests.regions.support import calls, wait_for_helpers
+from tests.graphs import wait_for_helpers
+from tests.regions.support import calls
 from tests.state import decoders
 from tests.state.decoders import STATE, FeedingBack, steps
 from tests.support import assert_same, reference_session
