@@ -6,6 +6,7 @@ one that the user has named, or that follows from an open size of the stage befo
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
@@ -39,6 +40,7 @@ _SITES_KEPT = 256
 _IMPORTS_KEPT = 32  # for each site
 _LOCKS_KEPT = 256
 _STAGES_KEPT = 8  # among which are those that were compiled ahead of need
+_STEPS_TO_COMPILE = 24  # in fewer, a thread would get through little of a compilation
 _MANY_BUCKETS = 24  # at one site
 _WIDENED = (Ladder(default=FOR_SIZES), Ladder(default=FOR_BATCHES))  # not a cache's, nor the user's
 _ANY_SIZE = range(dims.SMALLEST_OPEN, 2**63)
@@ -132,8 +134,8 @@ class Buckets:
                     plan = self._plans.add_bucket(site, self._compile(origin, row, request))
                 except Error:  # the capacity may pass a limit that the size does not
                     return None
-                if plan.stage.regional and (grown := self._grown(origin, values)):
-                    self._compile_ahead(grown, plans, request)
+                if plan.stage.regional:
+                    self._compile_ahead(origin, values, plans, request)
         if call := plan.bind(key):
             self._note(call)
         return call and self._plans.remember(key, call)
@@ -156,10 +158,19 @@ class Buckets:
                 return None
             return origin._replace(ranges=self._ranges(source, grown))
 
-    def _compile_ahead(self, origin: _Origin, plans: Iterable[CallPlan], request: Request) -> None:
-        """Only the stage. It gets its plan when a call needs it, as it would anyway."""
-        if all(self._origins[each] != origin for each in plans):
-            ahead.start(functools.partial(self._stage, origin, request))
+    def _compile_ahead(
+        self, origin: _Origin, values: Sequence[int], plans: Iterable[CallPlan], request: Request
+    ) -> None:
+        """The next stage of a growing cache. It gets its plan only when a call needs one."""
+        grown = self._grown(origin, values)
+        if grown is None or grown in map(self._origins.__getitem__, plans):
+            return
+        lengths = origin.source.cache_lengths.intersection(origin.source.dimensions.free)
+        if min(origin.ranges[i][-1] - values[i] for i in lengths) >= _STEPS_TO_COMPILE:
+            ahead.start(functools.partial(self._stage, grown, request))
+        else:  # one wait before a reply is better than a second within it
+            with contextlib.suppress(Error):
+                self._stage(grown, request)
 
     def _stage(self, origin: _Origin, request: Request) -> Stage:
         source, ranges, _ = origin

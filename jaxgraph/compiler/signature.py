@@ -14,6 +14,7 @@ from jaxgraph.converters.importing.frontier import DataType, type_of
 from jaxgraph.converters.reading.source import SourceGraph
 from jaxgraph.errors import Error
 from jaxgraph.ir.types import TensorType
+from jaxgraph.runtime.host_arrays import ARRAY_TYPES
 
 _DEFAULT = "its default"
 
@@ -37,6 +38,20 @@ class Signature:
         for name, type in types.items():
             if isinstance(type, TensorType) and not self._takes(name, type):
                 raise Error(f"input {name!r} is {type}, which is not within {self.spelled()[name]}")
+
+    def unchanged(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The inputs in order, if all are arrays that it takes as they are: a call's one check."""
+        if type(inputs) is not dict or not len(inputs) == len(self._ranges) == len(self.types):
+            return None
+        values = {}
+        for name, (dtype, ranges) in self._ranges.items():
+            values[name] = data = inputs.get(name)
+            if not (type(data) in ARRAY_TYPES and data.dtype is dtype):  # type: ignore[union-attr]
+                return None
+            shape = data.shape  # type: ignore[union-attr]
+            if not (len(shape) == len(ranges) and all(map(operator.contains, ranges, shape))):
+                return None
+        return values
 
     def require(self, values: Mapping[str, Any]) -> None:
         for name in {**self.types, **values}:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import logging
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from jaxgraph.compiler.compilation import Compilation
 from jaxgraph.compiler.driver import Compiler
 from jaxgraph.compiler.inputs import detached
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.plan import Call, CallPlan
+from jaxgraph.compiler.plan import Call
 from jaxgraph.compiler.plan_table import key_of, tensors_of
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.signature import Signature
@@ -35,7 +34,7 @@ from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.sharded import readable
 from jaxgraph.serving.run import Caller, RegionalCaller, Run, Stopwatch
-from jaxgraph.util import ahead, progress
+from jaxgraph.serving.warm_up import compile_in_parallel
 from jaxgraph.util.cache import Cache
 
 Types = dict[str, DataType]
@@ -112,6 +111,8 @@ class Runner(ProcessLocal):
         require_own_runtime()
         if not (target := self.options.target).can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
+        if self._is_strict and self.expected and (values := self.expected.unchanged(inputs)):
+            return values
         values = self.interface.accept(inputs, sizes_change=not self._is_exact, is_traced=False)
         if self._is_strict and self.expected:
             self.expected.require(values)
@@ -155,9 +156,8 @@ class Runner(ProcessLocal):
             return start, call
         types, opened = types_of(values), self.expected.ladders if self.expected else ()
         conflicts = self.interface.conflicts(types)
-        manner = manner or Manner(
-            self.options.dump, self._caller.takes_regions and not _is_logged()
-        )
+        in_regions = self._caller.takes_regions and not _is_logged()
+        manner = manner or Manner(self.options.dump, in_regions)
         request = Request(start, types, {}, opened=opened, manner=manner)
         try:
             call = self.compilation.plan(key, request, self._is_exact)
@@ -183,66 +183,39 @@ class Runner(ProcessLocal):
             return self.begin(adapt(expected.types))[1]
         except Error:  # the model may take only the lower part of a range
             others = map(adapt, expected.corners({}, 2)) if expected.ladders else ()
-            if (found := next(self._compiled(others), None)) is None:
+            if (found := next(filter(self._if_taken, others), None)) is None:
                 raise
-            expected.types = found[0]
+            expected.types = found
             return self.begin(expected.types)[1]
 
     def warm_up(self, adapt: Callable[[Types], Types] = dict) -> list[tuple[Types, Call]]:
         """Compiles the first stage for all expected inputs, and goes on showing what it showed."""
-        whole = self.copy()
+        whole, dump = self.copy(), self.options.dump
         whole._caller = Caller()
         ties = self.compilation.buckets.ties(whole.prepare(adapt))
+        manner = Manner(dump, is_only_lowered=not (dump or _is_logged()))
         signatures = [*map(adapt, self._expected().corners(ties))]
-        if not (self.options.dump or _is_logged()):
-            self._compile_in_parallel(signatures)
-        compiled = list(whole._compiled(signatures))
-        for stage in (call.plan.stage for _, call in compiled if call.plan.stage.regional):
-            stage.executable.compile()
+        calls, refused = compile_in_parallel(signatures, lambda x: self._if_taken(x, manner))
+        for plan in refused:  # planned anew, its sizes may get exact programs
+            self.compilation.plans.discard(plan)
+        again = ((x, whole._if_taken(x) if call.plan in refused else call) for x, call in calls)
+        compiled = [(types, call) for types, call in again if call]
         if not self._begun:
             self.prepare(adapt)
-        if self.options.dump:
+        if dump:
             self._dump({call.plan.stage: None for _, call in compiled})
         return compiled
-
-    def _compile_in_parallel(self, signatures: Sequence[Types]) -> None:
-        """Plans are made here, in order, so that they are the same whatever the threads do."""
-        pending, threads = collections.deque[CallPlan](), ahead.thread_count()
-
-        def finish(plan: CallPlan) -> None:
-            try:
-                plan.stage.executable.compile()
-            except Error:  # planned again, its sizes may get exact programs
-                self.compilation.plans.discard(plan)
-
-        with progress.counting("warming up", len(signatures)) as show, ahead.queue(threads) as add:
-            for done, types in enumerate(signatures):
-                show(done, "")
-                for _, call in self._compiled([types], Manner(is_only_lowered=True)):
-                    stage = call.plan.stage
-                    if not (stage.is_empty or stage.executable.is_compiled or call.plan in pending):
-                        stage.executable.lower()
-                        pending.append(call.plan)
-                        add(stage.executable.compile)
-                if len(pending) > threads:
-                    finish(pending.popleft())
-            for plan in pending:
-                finish(plan)
 
     def _expected(self) -> Signature:
         """Without `dims`, a model must leave no size open."""
         return self.expected or self.compiler.signature_for({}, {}, self.options)
 
-    def _compiled(
-        self, signatures: Iterable[Types], manner: Manner | None = None
-    ) -> Iterator[tuple[Types, Call]]:
+    def _if_taken(self, types: Types, manner: Manner | None = None) -> Call | None:
         """A model need not take every combination of sizes."""
-        for types in signatures:
-            try:
-                call = self._first(types, manner)[1]
-            except Error:
-                continue
-            yield types, call
+        try:
+            return self._first(types, manner)[1]
+        except Error:
+            return None
 
     def exact(self, inputs: Mapping[str, Any] | None = None) -> Runner:
         """A program without padding: this one, or else one for the types of `inputs`."""

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import jaxgraph
+from jaxgraph.compiler.buckets import Buckets
 from jaxgraph.runtime.executable import Executable
-from jaxgraph.util import ahead
 from tests.buckets.support import poisoned
 from tests.graphs import wait_for_helpers
 from tests.regions.support import calls
@@ -109,9 +109,10 @@ def test_ctrl_c_between_two_layers_undoes_the_step(kind):
     assert_same(decoder.run(last), expected(last))
 
 
-def test_the_next_capacity_is_compiled_ahead_and_changes_no_bit():
+@pytest.mark.parametrize("length", [30, 62], ids=["in a thread", "at once"])
+def test_the_next_capacity_is_compiled_ahead_and_changes_no_bit(length):
     proto, compile = loaded("built")[0], Executable._compile
-    prompt, first, *others = steps(proto, np.ones((1, 62)), [1] * 4)
+    prompt, first, *others = steps(proto, np.ones((1, length)), [1] * (66 - length))
     decoder, stalls = jaxgraph.load(proto).with_state(STATE), []
 
     def noted(executable, options):
@@ -127,7 +128,7 @@ def test_the_next_capacity_is_compiled_ahead_and_changes_no_bit():
     assert stalls == ["move_state"]
     assert decoder._state.runner.first.regional.schedule.calls[-1].region is head
 
-    with mock.patch.object(ahead, "start"):
+    with mock.patch.object(Buckets, "_compile_ahead"):
         alone = jaxgraph.load(proto).with_state(STATE)
         assert_same([*map(alone.run, (prompt, first, *others))], results, 0)
 
