@@ -39,7 +39,7 @@ from jaxgraph.util.cache import Cache
 _SITES_KEPT = 256
 _IMPORTS_KEPT = 32  # for each site
 _LOCKS_KEPT = 256
-_STAGES_KEPT = 8  # among which are those that were compiled ahead of need
+_AHEAD_KEPT = 8  # stages that no call has needed yet
 _STEPS_TO_COMPILE = 24  # in fewer, a thread would get through little of a compilation
 _MANY_BUCKETS = 24  # at one site
 _WIDENED = (Ladder(default=FOR_SIZES), Ladder(default=FOR_BATCHES))  # not a cache's, nor the user's
@@ -109,7 +109,7 @@ class Buckets:
         self.ladders = {k: x._replace(default=self._default(k)) for k, x in ladders.items()}
         self._sites: Cache[_Site] = Cache(_SITES_KEPT)
         self._locks: Cache[threading.Lock] = Cache(_LOCKS_KEPT)
-        self._recent: Cache[Stage] = Cache(_STAGES_KEPT)
+        self._ahead: dict[_Origin, Callable[[], Stage]] = {}  # which waits for its thread
         self._origins = weakref.WeakKeyDictionary[CallPlan, _Origin]()
         self._capacities: dict[str, set[int]] = {}
         self._reports: dict[str, Any] = {}  # by name, what makes an `OpenDimension`
@@ -165,18 +165,20 @@ class Buckets:
         grown = self._grown(origin, values)
         if grown is None or grown in map(self._origins.__getitem__, plans):
             return
+        make = functools.partial(self._stage, grown, request)
+        once = self._ahead.setdefault(grown, functools.partial(Cache[Stage](1).get, grown, make))
+        for old in list(self._ahead)[:-_AHEAD_KEPT]:
+            self._ahead.pop(old, None)
         lengths = origin.source.cache_lengths.intersection(origin.source.dimensions.free)
         if min(origin.ranges[i][-1] - values[i] for i in lengths) >= _STEPS_TO_COMPILE:
-            ahead.start(functools.partial(self._stage, grown, request))
+            ahead.start(once)
         else:  # one wait before a reply is better than a second within it
             with contextlib.suppress(Error):
-                self._stage(grown, request)
+                once()
 
     def _stage(self, origin: _Origin, request: Request) -> Stage:
         source, ranges, _ = origin
-        arguments = request.frontier, source, ranges, request.cause, request.manner
-        make = functools.partial(self.stages.padded, *arguments)
-        return self._recent.get((source, ranges), make) if request.manner.in_regions else make()
+        return self.stages.padded(request.frontier, source, ranges, request.cause, request.manner)
 
     def _wider(self, own: _Origin, key: Key, values: Sequence[int]) -> _Origin:
         """The buckets of several dimensions multiply, and traffic would never stop compiling.
@@ -319,7 +321,8 @@ class Buckets:
 
     def _compile(self, origin: _Origin, row: tuple[int, ...], request: Request) -> CallPlan:
         source, bucket_ranges, variables = origin
-        stage = self._stage(origin, request)
+        begun = self._ahead.pop(origin, None)
+        stage = begun() if begun and request.manner.in_regions else self._stage(origin, request)
         assert stage.bucket is not None
         ranges = [range(size, size + 1) for size in row]
         for position, sizes in zip(variables, bucket_ranges, strict=False):
