@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgraph.ir.dims import broadcast_shapes
 from jaxgraph.ir.graph import Node
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.axes import AxesRule, aligned
@@ -123,6 +124,14 @@ def _result_types(
     name: str, attrs: tuple[tuple[str, Any], ...], *operands: tuple[tuple[int, ...], np.dtype]
 ) -> tuple[TensorType, ...]:
     definition, keywords = OPS[name], dict(attrs)
+    if definition.elementwise and any(size > 2 for shape, _ in operands for size in shape):
+        # A trace takes a millisecond. With 2 for each larger size, one serves all buckets.
+        with contextlib.suppress(ValueError, TypeError):  # the true sizes give the better message
+            sizes = functools.reduce(broadcast_shapes, [shape for shape, _ in operands])
+            small = [(tuple(min(n, 2) for n in shape), dtype) for shape, dtype in operands]
+            types = _result_types(name, attrs, *small)
+            if all(each.shape == tuple(min(n, 2) for n in sizes) for each in types):
+                return tuple(TensorType(each.dtype, sizes) for each in types)
 
     def call(*arrays: Array) -> Any:
         if definition.random:
