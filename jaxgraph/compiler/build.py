@@ -117,7 +117,7 @@ def regional_of(
     if options.target.platform != "cpu" or options.partitioning:
         return None
     schedule = schedule_of(whole.graph, donated, region_of)
-    return schedule and Regional(whole, schedule, store)
+    return schedule and Regional(whole, schedule)
 
 
 def executable_of(

@@ -273,10 +273,10 @@ class Executable:
 
     @functools.cached_property
     def _device_weights(self) -> _Named | None:
-        return _named(self.weights, map(self._device_weight, self.weights.values()))
+        return _named(self.weights, self.on_device(self.weights.values()))
 
-    def _device_weight(self, weight: Constant) -> jax.Array:
-        return self._store.get(weight, self.target.device)
+    def on_device(self, constants: Collection[Constant]) -> list[jax.Array]:
+        return self._store.get_all(constants, self.target.device)
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
         compiled, weights = self._compiled or self.compile(), self._device_weights

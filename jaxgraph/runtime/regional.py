@@ -16,6 +16,7 @@ from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.targets import Target
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.util import ahead
+from jaxgraph.util.memory import release_freed
 
 
 class Region(Executable):
@@ -59,8 +60,8 @@ class Schedule(NamedTuple):
 class Regional:
     """Once compiled, it is called as `whole` is, and gives the same results."""
 
-    def __init__(self, whole: Executable, schedule: Schedule, store: WeightStore) -> None:
-        self._whole, self.schedule, self._store = whole, schedule, store
+    def __init__(self, whole: Executable, schedule: Schedule) -> None:
+        self._whole, self.schedule = whole, schedule
         self.regions = list(dict.fromkeys(call.region for call in schedule.calls))
 
     def compile(self) -> Self:
@@ -70,9 +71,10 @@ class Regional:
                 if not region.restore():
                     region.lower()
                     add(region.compile)
-            self._constants = self._store.all(self.schedule.constants, self._whole.target.device)
+            self._constants = self._whole.on_device(self.schedule.constants)
             for region in reversed(self.regions):
                 region.compile()
+        release_freed()  # by XLA's compiler, which takes tens of megabytes in each thread
         self._steps = [
             (call.region.compile(), call.region._device_weights, call.region.is_random, *call[1:])
             for call in self.schedule.calls

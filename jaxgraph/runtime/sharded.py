@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -44,6 +44,9 @@ class ShardedExecutable(Executable):
 
     def weight_sharding(self, weight: Constant) -> NamedSharding:
         return self._partitioning.of_weight(weight)
+
+    def on_device(self, constants: Collection[Constant]) -> list[Array]:
+        return list(map(self._device_weight, constants))
 
     def _device_weight(self, weight: Constant) -> Array:
         if is_never_committed(weight.type.dtype):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import threading
 import weakref
@@ -68,14 +69,20 @@ class WeightStore:
                     _free_first_layout(weight, array)
             return array
 
-    def all(self, weights: Collection[Constant], device: Any) -> list[jax.Array]:
+    def get_all(self, weights: Collection[Constant], device: Any) -> list[jax.Array]:
         """NumPy releases the GIL to lay out a large weight, so other threads begin at the end."""
         made: list[jax.Array] = []  # the store itself keeps none alive
+        default = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+        def make(weight: Constant) -> None:
+            with jax.default_device(default):  # a recipe that needs JAX rounds as it would here
+                made.append(self.get(weight, device))
+
         with ahead.queue(ahead.thread_count() - 1) as add:
             for each in reversed(list(weights)):
                 is_work = isinstance(each, Recipe) and each.type.nbytes >= _WORTH_A_THREAD
                 if is_work and (each.digest, device) not in self._arrays:
-                    add(lambda each=each: made.append(self.get(each, device)))  # type: ignore[misc]
+                    add(functools.partial(make, each))
             return [self.get(each, device) for each in weights]
 
 

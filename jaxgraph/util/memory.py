@@ -1,8 +1,10 @@
-"""Uninitialized memory that JAX's CPU backend adopts instead of copying."""
+"""Uninitialized memory that JAX's CPU backend adopts instead of copying, and freed memory."""
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,3 +26,9 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def release_freed() -> None:
+    """Returns to the system what glibc would keep for each thread that has freed it."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
