@@ -15,7 +15,7 @@ import itertools
 import math
 import statistics
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxgraph.ir.graph import Graph, Node
@@ -72,34 +72,45 @@ def _by_layer(nodes: list[Node], letter_of: dict[Node, str]) -> list[Node]:
     before its first reader. The rest, such as a layer's new KV cache, follows its last operand.
     """
     operands = {node: [x for x in node.producers if not x.is_constant] for node in nodes}
-    depth: dict[Node, int] = {}
-    for node in nodes:
-        depth[node] = 1 + max(map(depth.__getitem__, operands[node]), default=0)
+    depth = _depths(operands)
+    by_depth = sorted(nodes, key=depth.__getitem__)
+    shared = [node for node in by_depth if _is_shared(node, letter_of, depth)]
+    # A mask may be deeper than the first layer, which would then get an order of its own.
+    own_depth = _depths(operands, set(shared))
+    entered, place = set[Node](), dict[Node, int]()
 
-    def is_shared(node: Node) -> bool:
-        uses = [user for value in node.outputs for user, _ in value.uses if user in depth]
-        if len(uses) < _FEWEST_READERS:
-            return False
-        places = {(letter_of[user], depth[user]) for user in uses}
-        return max(collections.Counter(x for x, _ in places).values()) >= _FEWEST_READERS
-
-    def ancestors_first(roots: Iterable[Node]) -> Iterator[Node]:
+    def ancestors_first(roots: Sequence[Node]) -> Iterator[Node]:
         """Those that have no place yet. The deepest operand comes first, and side branches last."""
-        stack = list(roots)[::-1]
+        stack = [*reversed(roots)]
         while stack:
             if (node := stack[-1]) not in entered:
                 entered.add(node)
-                stack += sorted(operands[node], key=depth.__getitem__)
+                stack += sorted(operands[node], key=own_depth.__getitem__)
             elif stack.pop() not in place:
                 yield node
 
-    entered, place = set[Node](), dict[Node, int]()
-    by_depth = sorted(nodes, key=depth.__getitem__)
-    for node in ancestors_first([*filter(is_shared, by_depth), *by_depth[-1:]]):
+    for node in ancestors_first([*shared, *by_depth[-1:]]):
         place[node] = len(place)
-    for node in ancestors_first(reversed(by_depth)):
+    for node in ancestors_first(by_depth[::-1]):
         place[node] = max(map(place.__getitem__, operands[node]), default=-1)
     return sorted(place, key=place.__getitem__)
+
+
+def _depths(operands: Mapping[Node, list[Node]], tops: Container[Node] = ()) -> dict[Node, int]:
+    """The longest way to each node from the inputs, or from one of `tops`."""
+    depth: dict[Node, int] = {}
+    for node, own in operands.items():
+        depth[node] = 0 if node in tops else 1 + max(map(depth.__getitem__, own), default=0)
+    return depth
+
+
+def _is_shared(node: Node, letter_of: Mapping[Node, str], depth: Mapping[Node, int]) -> bool:
+    """Whether nodes of one kind read it at several depths. Q, K and V read theirs at one."""
+    users = [user for value in node.outputs for user, _ in value.uses if user in depth]
+    if len(users) < _FEWEST_READERS:
+        return False
+    places = {(letter_of[user], depth[user]) for user in users}
+    return max(collections.Counter(letter for letter, _ in places).values()) >= _FEWEST_READERS
 
 
 class _Choice(NamedTuple):
@@ -145,7 +156,9 @@ class _Text:
             between = statistics.median_low(work[b] - work[a] for a, b in itertools.pairwise(each))
             fewest = max(math.ceil(LEAST_WORK / between), 1)
             for stride in range(fewest, min(fewest + 3, len(each))):
-                yield self._choice(each[::stride], stretch)
+                choice = self._choice(each[::stride], stretch)
+                if sum(work[b] - work[a] - LEAST_WORK for a, b in choice.repeats) >= 0:
+                    yield choice
 
     def _choice(self, cuts: list[int], stretch: _Span) -> _Choice:
         start, stop = stretch
