@@ -27,6 +27,7 @@ _PRODUCT_WORK = 1 << 20  # and the smallest product, which wakes the threads
 _TERMS_PER_BYTE = 16  # of a product, in the same time
 LEAST_WORK = 24 << 20  # of a piece, to which its call adds 0.1 ms
 EXECUTABLE_COST = 8  # the nodes that take as long to compile as an empty executable
+_ROUNDS = 10  # each of which may read the whole text again
 _FEWEST_READERS = 3  # of a value that the layers share
 
 _Span = tuple[int, int]
@@ -139,12 +140,11 @@ class _Text:
     def cuts(self) -> list[int]:
         """With both ends. What one letter leaves may repeat too, as in a ResNet's next stage."""
         cuts, stretches = {0, len(self._letters)}, [(0, len(self._letters))]
-        while stretches:
-            stretch = stretches.pop()
-            best = max(self._choices(stretch), key=lambda choice: choice.merit, default=None)
-            if best and best.merit[0] > 0:
-                cuts.update(*best.repeats)
-                stretches += best.gaps
+        for _ in range(_ROUNDS):
+            found = (max(self._choices(x), key=lambda c: c.merit, default=None) for x in stretches)
+            gainful = [choice for choice in found if choice and choice.merit[0] > 0]
+            cuts.update(end for choice in gainful for span in choice.repeats for end in span)
+            stretches = [gap for choice in gainful for gap in choice.gaps]
         return sorted(cuts)
 
     def _choices(self, stretch: _Span) -> Iterator[_Choice]:
@@ -155,7 +155,7 @@ class _Text:
             # Small layers are called several at once. Of a few counts, one may leave none over.
             between = statistics.median_low(work[b] - work[a] for a, b in itertools.pairwise(each))
             fewest = max(math.ceil(LEAST_WORK / between), 1)
-            for stride in range(fewest, min(fewest + 3, len(each))):
+            for stride in range(fewest, min(fewest * 3 // 2 + 2, len(each))):
                 choice = self._choice(each[::stride], stretch)
                 if sum(work[b] - work[a] - LEAST_WORK for a, b in choice.repeats) >= 0:
                     yield choice

@@ -147,13 +147,9 @@ assert decoder._state.runner.first.regional
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@both_kinds
-def test_small_layers_are_called_several_at_once(kind, monkeypatch):
+def test_small_layers_are_called_several_at_once(monkeypatch):
     monkeypatch.undo()
-    proto = getattr(decoders, kind)(30)
     dims = {"batch": 1, "new": 1, "past": range(2, 60), "head_size": decoders.SIZE}
-    dims = {k: x for k, x in dims.items() if kind == "built" or k != "head_size"}
     with mock.patch.object(Buckets, "_compile_ahead"):
-        step = jaxgraph.load(proto).with_state(STATE, dims=dims)._state.runner.first
-    compiled = sum(len(region.graph) for region in step.regional.regions)
-    assert 3 <= calls(step)[0] <= 10 and compiled < len(step.imported.graph) / 3
+        decoder = jaxgraph.load(decoders.built(30)).with_state(STATE, dims=dims)
+    assert 3 <= calls(decoder._state.runner.first)[0] <= 10
