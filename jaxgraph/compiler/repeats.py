@@ -58,10 +58,9 @@ def _kind(node: Node) -> Hashable:
 
 def _work(node: Node) -> int:
     """What is no product is mostly fused, and so reads nothing from memory."""
-    result = node.outputs[0].type
     if not OPS[node.op].product:
-        return _NODE_WORK + result.nbytes
-    rows = math.prod(result.shape[:-1])
+        return _NODE_WORK + sum(value.type.nbytes for value in node.outputs)
+    rows = sum(math.prod(value.shape[:-1]) for value in node.outputs)
     terms = rows * max((x.type.size for x in node.inputs if x.constant), default=0)
     return _PRODUCT_WORK + sum(x.type.nbytes for x in node.inputs) + terms // _TERMS_PER_BYTE
 

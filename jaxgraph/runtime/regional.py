@@ -63,6 +63,8 @@ class Regional:
     def __init__(self, whole: Executable, schedule: Schedule) -> None:
         self._whole, self.schedule = whole, schedule
         self.regions = list(dict.fromkeys(call.region for call in schedule.calls))
+        self._constants: list[jax.Array] = []
+        self._steps: list[tuple[Any, ...]] = []  # the calls, with nothing left to look up
 
     def compile(self) -> Self:
         """Python traces the next region, and then lays out the weights, while XLA compiles."""

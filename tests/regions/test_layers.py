@@ -1,7 +1,10 @@
 """Which layers share a region, and that each still computes with what is its own."""
 
 import itertools
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -199,3 +202,22 @@ def test_a_restart_takes_the_whole_program_if_that_is_stored(tmp_path):
         outputs = jaxgraph.load(proto, cache_dir=tmp_path).run({"x": X})
     assert not seen
     assert_same(outputs, oracle(proto, {"x": X}))
+
+
+def test_without_the_rules_and_with_dead_nodes():
+    body = "h{i} = Tanh(a{i})  unused{i} = Cos(a{i})"
+    assert agreeing_calls(stack(6, body), optimize=False)[0] == 6
+
+
+def test_an_input_that_lies_on_another_device():
+    script = """
+import jax, jaxgraph
+jax.config.update("jax_num_cpu_devices", 2)
+from tests.regions.support import calls, last_runner, stack
+from tests.support import assert_same, floats, oracle
+proto, x = stack(8), floats(2**18, 8)
+model = jaxgraph.load(proto)
+assert_same(model.run({"x": jax.device_put(x, jax.devices()[1])}), oracle(proto, {"x": x}))
+assert calls(last_runner(model).first)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
