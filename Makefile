@@ -56,10 +56,11 @@ test-models: $(FULL) models
 	$(OPTIMUM_VENV)/bin/python -m tests.notebook.without_kernel
 
 benchmark: $(FULL) models
-	$(BIN)/pip $(INSTALL) openvino onnxslim onnxsim onnxscript
+	$(BIN)/pip $(INSTALL) openvino onnxslim onnxsim onnxscript scikit-image "tokenizers<1"
 	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" \
 		buckets index_checks dots startup symbols scale growth load debugging explorer \
-		optimizers decoding op_families quantization_errors restart trees tuning token_kernels; do \
+		optimizers "optimizers --fused minilm bert smollm2-optimum" quantization \
+		decoding op_families quantization_errors cold_start trees tuning token_kernels; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
 	$(BIN)/python -m benchmarks.generate --genai $(EXPORT_VENV)/bin/python
 

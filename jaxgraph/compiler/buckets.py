@@ -6,6 +6,7 @@ one that the user has named, or that follows from an open size of the stage befo
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
@@ -22,7 +23,7 @@ from jaxgraph.compiler.ladders import FOR_BATCHES, FOR_CACHES, FOR_SIZES, OCTAVE
 from jaxgraph.compiler.open_stage import Opens, OpenStage, Place
 from jaxgraph.compiler.plan import Call, CallPlan, Key, plan_of
 from jaxgraph.compiler.plan_table import PlanTable, places_of
-from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Stages
+from jaxgraph.compiler.stages import VARIANTS_BEFORE_WARNING, Manner, Stage, Stages
 from jaxgraph.converters.importing.frontier import SIZES, Answers, DataType, Frontier
 from jaxgraph.converters.reading.source import Declared
 from jaxgraph.errors import Error, PerformanceWarning
@@ -32,12 +33,14 @@ from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
 from jaxgraph.rewrites.padding import limits, pad
 from jaxgraph.rewrites.padding.caches import tie_masks
-from jaxgraph.runtime.executable import Dump
+from jaxgraph.util import ahead
 from jaxgraph.util.cache import Cache
 
 _SITES_KEPT = 256
 _IMPORTS_KEPT = 32  # for each site
 _LOCKS_KEPT = 256
+_AHEAD_KEPT = 8  # stages that no call has needed yet
+_STEPS_TO_COMPILE = 24  # in fewer, a thread would get through little of a compilation
 _MANY_BUCKETS = 24  # at one site
 _WIDENED = (Ladder(default=FOR_SIZES), Ladder(default=FOR_BATCHES))  # not a cache's, nor the user's
 _ANY_SIZE = range(dims.SMALLEST_OPEN, 2**63)
@@ -54,7 +57,7 @@ class Request(NamedTuple):
     cause: str = ""  # the node that the stage waited for, if any
     opens: Opens | None = None  # from the stage before
     opened: Collection[str] = ()  # the dimensions that the caller expects to change
-    dump: Dump | None = None
+    manner: Manner = Manner()
 
 
 class _Origin(NamedTuple):
@@ -106,6 +109,7 @@ class Buckets:
         self.ladders = {k: x._replace(default=self._default(k)) for k, x in ladders.items()}
         self._sites: Cache[_Site] = Cache(_SITES_KEPT)
         self._locks: Cache[threading.Lock] = Cache(_LOCKS_KEPT)
+        self._ahead: dict[_Origin, Callable[[], Stage]] = {}  # which waits for its thread
         self._origins = weakref.WeakKeyDictionary[CallPlan, _Origin]()
         self._capacities: dict[str, set[int]] = {}
         self._reports: dict[str, Any] = {}  # by name, what makes an `OpenDimension`
@@ -125,13 +129,56 @@ class Buckets:
         with self._locks.get((id(source), origin.ranges), threading.Lock):
             plans = self._plans.buckets_at(site)
             plan = next((each for each in plans if self._origins[each] == origin), None)
-            try:
-                plan = plan or self._plans.add_bucket(site, self._compile(origin, row, request))
-            except Error:  # the capacity may pass a limit that the size does not
-                return None
+            if plan is None:
+                try:
+                    plan = self._plans.add_bucket(site, self._compile(origin, row, request))
+                except Error:  # the capacity may pass a limit that the size does not
+                    return None
+                if plan.stage.regional:
+                    self._compile_ahead(origin, values, plans, request)
         if call := plan.bind(key):
             self._note(call)
         return call and self._plans.remember(key, call)
+
+    def _grown(self, origin: _Origin, values: Sequence[int]) -> _Origin | None:
+        """The bucket that a decode step's cache grows into. A prefill's is of no use in advance."""
+        source, dimensions = origin.source, origin.source.dimensions
+        lengths = source.cache_lengths.intersection(dimensions.free)
+        others = (self._ladder(source, i) for i in dimensions.free if i not in lengths)
+        if not lengths or any(ladder.default is not FOR_BATCHES for ladder in others):
+            return None
+        with source.lock:
+            free = [origin.ranges[i][-1] + 1 if i in lengths else n for i, n in enumerate(values)]
+            size_of = dimensions.at(free)
+            grown = [
+                size_of(dims.open_polynomial(x) or dims.value_of(x)) for x in dimensions.variables
+            ]
+            is_taken = all(self._ladder(source, i).takes(grown[i]) for i in lengths)
+            if not (is_taken and source.guards.hold(dimensions.at(grown))):
+                return None
+            return origin._replace(ranges=self._ranges(source, grown))
+
+    def _compile_ahead(
+        self, origin: _Origin, values: Sequence[int], plans: Iterable[CallPlan], request: Request
+    ) -> None:
+        """The next stage of a growing cache. It gets its plan only when a call needs one."""
+        grown = self._grown(origin, values)
+        if grown is None or grown in map(self._origins.__getitem__, plans):
+            return
+        make = functools.partial(self._stage, grown, request)
+        once = self._ahead.setdefault(grown, functools.partial(Cache[Stage](1).get, grown, make))
+        for old in list(self._ahead)[:-_AHEAD_KEPT]:
+            self._ahead.pop(old, None)
+        lengths = origin.source.cache_lengths.intersection(origin.source.dimensions.free)
+        if min(origin.ranges[i][-1] - values[i] for i in lengths) >= _STEPS_TO_COMPILE:
+            ahead.start(once)
+        else:  # one wait before a reply is better than a second within it
+            with contextlib.suppress(Error):
+                once()
+
+    def _stage(self, origin: _Origin, request: Request) -> Stage:
+        source, ranges, _ = origin
+        return self.stages.padded(request.frontier, source, ranges, request.cause, request.manner)
 
     def _wider(self, own: _Origin, key: Key, values: Sequence[int]) -> _Origin:
         """The buckets of several dimensions multiply, and traffic would never stop compiling.
@@ -274,9 +321,8 @@ class Buckets:
 
     def _compile(self, origin: _Origin, row: tuple[int, ...], request: Request) -> CallPlan:
         source, bucket_ranges, variables = origin
-        stage = self.stages.padded(
-            request.frontier, source, bucket_ranges, request.cause, request.dump
-        )
+        begun = self._ahead.pop(origin, None)
+        stage = begun() if begun and request.manner.in_regions else self._stage(origin, request)
         assert stage.bucket is not None
         ranges = [range(size, size + 1) for size in row]
         for position, sizes in zip(variables, bucket_ranges, strict=False):

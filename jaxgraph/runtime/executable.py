@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import os
 import secrets
+import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,7 @@ from jaxgraph.runtime.weights import (
     named_weights,
     with_unique_names,
 )
-from jaxgraph.util import atomic
+from jaxgraph.util import ahead, atomic
 from jaxgraph.util.cache_folder import CacheFolder
 
 _KEYS = TensorType(np.uint32, (2, 2))
@@ -121,6 +122,7 @@ class Executable:
         self._compiled: jax.stages.Compiled | None = None
         self._dumps: dict[Dump, str] = {}
         self._has_run = False
+        self._compiling = threading.Lock()
 
     @functools.cached_property
     def name(self) -> str:
@@ -149,17 +151,14 @@ class Executable:
         # A section could not write into a donated buffer.
         in_sections = platform == "cpu" and self._replicated.num_devices == 1 and not self._donated
 
-        def function(
-            weights: _Named | None, inputs: dict[str, Array], keys: Array, state: _Named | None
-        ) -> Any:
-            inputs = inputs | state.by_name() if state else inputs
+        def function(weights: _Named | None, inputs: Any, keys: Array, state: Any) -> Any:
             arrays = dict(
                 zip(self.weights.values(), weights.arrays if weights else (), strict=True)
             )
             lowering = Lowering(arrays, self.scopes, platform, in_sections=in_sections)
             if keys is not None:
                 keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
-            return lowering.evaluate(self.graph, [inputs[name] for name in self.inputs], keys)
+            return lowering.evaluate(self.graph, self._in_order(inputs, state), keys)
 
         function.__name__ = self.name
         jitted = jax.jit(
@@ -185,6 +184,11 @@ class Executable:
         state = _Named(self._donated, map(named.pop, self._donated)) if self._donated else None
         return named, keys, state
 
+    def _in_order(self, inputs: Any, state: Any) -> list[Array]:
+        """The graph's inputs, from what `_arguments` has made of them."""
+        named = inputs | state.by_name() if state else inputs
+        return [named[name] for name in self.inputs]
+
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         require_own_runtime()
@@ -206,6 +210,10 @@ class Executable:
         settings = self.name, self._precision, self._donated, sorted(self._xla_options.items())
         return stored.key_of(self.graph, self.target.device, *settings, traced)
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
     def restore(self) -> bool:
         """Whether it is compiled, once it has looked in the cache's folder."""
         if self._compiled is None and self._cache and (content := self._cache.read(self.key)):
@@ -216,13 +224,15 @@ class Executable:
             if restored := stored.restored(content, arguments, results, self.target.sharding):
                 buffers.require_room_for_plan(restored, self.graph, self._store.limits)
                 self._compiled = restored
-        return self._compiled is not None
+        return self.is_compiled
 
     def compile(self) -> jax.stages.Compiled:
-        if not self.restore():
-            self._compiled = compiled = self._compile({})
-            if self._cache and (content := stored.serialized(self.lower(), compiled)):
-                self._cache.write(self.key, content)
+        with self._compiling:
+            if not self.restore():
+                ahead.stop_if_exiting()
+                self._compiled = compiled = self._compile({})
+                if self._cache and (content := stored.serialized(self.lower(), compiled)):
+                    self._cache.write(self.key, content)
         assert self._compiled is not None
         return self._compiled
 
@@ -263,10 +273,10 @@ class Executable:
 
     @functools.cached_property
     def _device_weights(self) -> _Named | None:
-        return _named(self.weights, map(self._device_weight, self.weights.values()))
+        return _named(self.weights, self.on_device(self.weights.values()))
 
-    def _device_weight(self, weight: Constant) -> jax.Array:
-        return self._store.get(weight, self.target.device)
+    def on_device(self, constants: Collection[Constant]) -> list[jax.Array]:
+        return self._store.get_all(constants, self.target.device)
 
     def __call__(self, inputs: Sequence[Array], keys: np.ndarray | None) -> tuple[jax.Array, ...]:
         compiled, weights = self._compiled or self.compile(), self._device_weights
@@ -294,6 +304,10 @@ class Executable:
         first = next(iter(named))
         with onnx_semantics():
             return [compiled(weights, named | {first: x}, *rest)[0] for x in firsts]
+
+    def placed(self, index: int, array: Array) -> Array:
+        """One input, on the program's devices."""
+        return _place(list(self.inputs)[index], array, self.input_shardings[index])
 
     def _placed(self, inputs: Sequence[Array]) -> list[Array]:
         return [

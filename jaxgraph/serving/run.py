@@ -17,7 +17,7 @@ from jaxgraph.compiler.open_stage import Opens
 from jaxgraph.compiler.plan import Call
 from jaxgraph.compiler.plan_table import key_of
 from jaxgraph.compiler.report import log
-from jaxgraph.compiler.stages import Stage
+from jaxgraph.compiler.stages import Manner, Stage
 from jaxgraph.converters.fallback import host, host_loops
 from jaxgraph.converters.fallback.host_sequences import kept_on_host
 from jaxgraph.converters.importing.context import HostSequence, Question
@@ -39,16 +39,23 @@ from jaxgraph.runtime.buffers import wait_for
 from jaxgraph.runtime.executable import Dump
 from jaxgraph.runtime.host_arrays import padded
 from jaxgraph.runtime.sharded import readable
+from jaxgraph.util.interrupts import interrupts_deferred
 
 
 class Caller:
     """Makes the calls of a run. A subclass can measure them, or make them differently."""
 
     takes_buckets = True  # for a loop's body, even in a run of exact sizes
+    takes_regions = False
+
+    def calls_regions(self, stage: Stage) -> bool:
+        return self.takes_regions and not stage.executable.is_compiled
 
     def in_xla(
         self, stage: Stage, arrays: list[Array], keys: np.ndarray | None
     ) -> tuple[Array, ...]:
+        if stage.regional and self.calls_regions(stage):
+            return stage.regional(arrays, keys)
         return stage.executable(arrays, keys)
 
     def on_host(self, node: SourceNode, inputs: Sequence[Data]) -> list[Data]:
@@ -56,6 +63,12 @@ class Caller:
 
     def drive(self, node: SourceNode, inputs: list[Data], body: host_loops.Body) -> list[Data]:
         return host_loops.drive(node, inputs, body)
+
+
+class RegionalCaller(Caller):
+    """Calls a stage's regions, until something has had its whole program compiled."""
+
+    takes_regions = True
 
 
 class Stopwatch(Caller):
@@ -119,7 +132,8 @@ class Run:
         key = key_of(frontier, values, answers)
         if call := self.compilation.plans.find(key, self.is_exact):
             return call
-        request = Request(frontier, types_of(values), answers, cause, opens, dump=self.dump)
+        manner = Manner(self.dump, self.caller.takes_regions)
+        request = Request(frontier, types_of(values), answers, cause, opens, manner=manner)
         return self.compilation.plan(key, request, self.is_exact)
 
     def _replay(self, call: Call, values: dict[str, Any]) -> Answers:
@@ -129,6 +143,9 @@ class Run:
         imported, arrays = stage.imported, self._operands(call, values)
         if stage.is_empty:
             outputs = [arrays[imported.graph.inputs.index(v)] for v in imported.graph.outputs]
+        elif stage.regional and stage.holding.donated and self.caller.calls_regions(stage):
+            with interrupts_deferred():  # half a step could not be undone
+                outputs = self._launch(call, arrays)
         else:
             outputs = self._launch(call, arrays)
         if self.reads_checks or call.crops or not stage.is_last:

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from jaxgraph.compiler.plan import Call
 from jaxgraph.compiler.plan_table import key_of, tensors_of
 from jaxgraph.compiler.report import log
 from jaxgraph.compiler.signature import Signature
-from jaxgraph.compiler.stages import Stage
+from jaxgraph.compiler.stages import Manner, Stage
 from jaxgraph.converters.importing.frontier import Data, DataType, Frontier, types_of
 from jaxgraph.converters.importing.importer import NodeError
 from jaxgraph.errors import Error
@@ -33,12 +33,16 @@ from jaxgraph.provenance.source_map import SourceMap
 from jaxgraph.runtime import host_arrays
 from jaxgraph.runtime.processes import ProcessLocal, require_own_runtime
 from jaxgraph.runtime.sharded import readable
-from jaxgraph.serving.run import Caller, Run, Stopwatch
+from jaxgraph.serving.run import Caller, RegionalCaller, Run, Stopwatch
+from jaxgraph.serving.warm_up import compile_in_parallel
 from jaxgraph.util.cache import Cache
 
 Types = dict[str, DataType]
 
-_PLAINLY = Caller()
+
+def _is_logged() -> bool:
+    """The log reports on whole programs, each as soon as it is compiled."""
+    return log.isEnabledFor(logging.INFO)
 
 
 class Runner(ProcessLocal):
@@ -60,6 +64,8 @@ class Runner(ProcessLocal):
         self.compilation = compilation or compiler.compilation(options)
         self._has_one_signature = bool(is_strict and expected and not expected.ladders)
         self._is_exact = options.buckets is None or self._has_one_signature
+        # What a user reads of a program or of a dump is what runs, so those have no regions.
+        self._caller = Caller() if is_strict or options.dump else RegionalCaller()
         self._latest: dict[Hashable, Call] = {}
         self._begun: tuple[Frontier, Call] | None = None
         self._maps: Cache[SourceMap] = Cache(2)
@@ -71,7 +77,9 @@ class Runner(ProcessLocal):
     ) -> Runner:
         compilation = compiler.compilation(options, signature.ladders, is_lazy=is_lazy)
         runner = cls(compiler, options, compilation, signature, is_strict=True)
-        runner.prepare()
+        stage = runner.prepare().plan.stage
+        if stage.regional:  # `Model.run` has met these sizes before
+            stage.executable.compile()
         return runner
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
@@ -103,6 +111,8 @@ class Runner(ProcessLocal):
         require_own_runtime()
         if not (target := self.options.target).can_run:
             raise Error(f'the target {target.name!r} only compiles: to run, use "gpu" or "cpu"')
+        if self._is_strict and self.expected and (values := self.expected.unchanged(inputs)):
+            return values
         values = self.interface.accept(inputs, sizes_change=not self._is_exact, is_traced=False)
         if self._is_strict and self.expected:
             self.expected.require(values)
@@ -121,7 +131,7 @@ class Runner(ProcessLocal):
     def start_run(
         self, kind: Callable[..., Any], caller: Caller | None = None, reads_checks: bool = True
     ) -> Any:
-        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else _PLAINLY)
+        caller = caller or (Stopwatch() if log.isEnabledFor(logging.INFO) else self._caller)
         settings = self._is_exact, reads_checks, self._latest, self.options.dump
         return kind(self.compilation, caller, *settings)
 
@@ -137,14 +147,18 @@ class Runner(ProcessLocal):
                 self._dump()
         return dict(zip(start.outputs, results, strict=True))
 
-    def _first(self, values: Mapping[str, Any]) -> tuple[Frontier, Call]:
+    def _first(
+        self, values: Mapping[str, Any], manner: Manner | None = None
+    ) -> tuple[Frontier, Call]:
         start = self.compilation.start(values)
         key = key_of(start, values, {})
         if call := self.compilation.plans.find(key, self._is_exact):
             return start, call
         types, opened = types_of(values), self.expected.ladders if self.expected else ()
         conflicts = self.interface.conflicts(types)
-        request = Request(start, types, {}, opened=opened, dump=self.options.dump)
+        in_regions = self._caller.takes_regions and not _is_logged()
+        manner = manner or Manner(self.options.dump, in_regions)
+        request = Request(start, types, {}, opened=opened, manner=manner)
         try:
             call = self.compilation.plan(key, request, self._is_exact)
         except NodeError as error:
@@ -168,18 +182,27 @@ class Runner(ProcessLocal):
         try:
             return self.begin(adapt(expected.types))[1]
         except Error:  # the model may take only the lower part of a range
-            others = self._compiled(expected.corners({}, 2), adapt) if expected.ladders else ()
-            if (found := next(iter(others), None)) is None:
+            others = map(adapt, expected.corners({}, 2)) if expected.ladders else ()
+            if (found := next(filter(self._if_taken, others), None)) is None:
                 raise
-            expected.types = found[0]
+            expected.types = found
             return self.begin(expected.types)[1]
 
     def warm_up(self, adapt: Callable[[Types], Types] = dict) -> list[tuple[Types, Call]]:
         """Compiles the first stage for all expected inputs, and goes on showing what it showed."""
-        shown = self.copy() if self._begun else self
-        ties = self.compilation.buckets.ties(shown.prepare(adapt))
-        compiled = list(self._compiled(self._expected().corners(ties), adapt))
-        if self.options.dump:
+        whole, dump = self.copy(), self.options.dump
+        whole._caller = Caller()
+        ties = self.compilation.buckets.ties(whole.prepare(adapt))
+        manner = Manner(dump, is_only_lowered=not (dump or _is_logged()))
+        signatures = [*map(adapt, self._expected().corners(ties))]
+        calls, refused = compile_in_parallel(signatures, lambda x: self._if_taken(x, manner))
+        for plan in refused:  # planned anew, its sizes may get exact programs
+            self.compilation.plans.discard(plan)
+        again = ((x, whole._if_taken(x) if call.plan in refused else call) for x, call in calls)
+        compiled = [(types, call) for types, call in again if call]
+        if not self._begun:
+            self.prepare(adapt)
+        if dump:
             self._dump({call.plan.stage: None for _, call in compiled})
         return compiled
 
@@ -187,16 +210,12 @@ class Runner(ProcessLocal):
         """Without `dims`, a model must leave no size open."""
         return self.expected or self.compiler.signature_for({}, {}, self.options)
 
-    def _compiled(
-        self, signatures: Iterator[Types], adapt: Callable[[Types], Types]
-    ) -> Iterator[tuple[Types, Call]]:
+    def _if_taken(self, types: Types, manner: Manner | None = None) -> Call | None:
         """A model need not take every combination of sizes."""
-        for types in map(adapt, signatures):
-            try:
-                call = self._first(types)[1]
-            except Error:
-                continue
-            yield types, call
+        try:
+            return self._first(types, manner)[1]
+        except Error:
+            return None
 
     def exact(self, inputs: Mapping[str, Any] | None = None) -> Runner:
         """A program without padding: this one, or else one for the types of `inputs`."""
