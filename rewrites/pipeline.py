@@ -151,7 +151,7 @@ PASSES = (
             quantized.integer_dot,
             # On the CPU, gathering patches and correcting zero points cost more than they save.
             Only([_GPU], quantized.integer_conv),
-            Only([_RUN, _NO_MESH, _NOT_HIGHEST], small_weights.pack_weight),
+            Only([_RUN, _NO_MESH, _NOT_HIGHEST], small_weights.pack_weight, quantized.float8_dot),
         ),
     ),
     # Before convolutions become dots, which are faster as they are.

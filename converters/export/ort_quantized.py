@@ -52,7 +52,7 @@ def _as_n_bits(e: Emitter) -> Value | None:
         bits, packed = 4, _nibbles(_content(codes).T, block).reshape(columns, -1, block // 2)
         points = _nibbles((zeros[0] if zeros else np.zeros(scales.shape)).T, 2)
         named = zip(("packed", "scales", "zeros"), (packed, scales.T, points), strict=True)
-        operands = [_weight(e, codes, part, array) for part, array in named]
+        operands: list[Any] = [_weight(e, codes, part, array) for part, array in named]
     elif codes.dtype == np.int8 and not block and axis == (not turn) and scales.shape == (columns,):
         block = next((each for each in _BLOCKS if depth % each == 0), None)
         if block is None or any(each.any() for each in zeros):

@@ -102,10 +102,8 @@ class Compiler(ProcessLocal):
 
     def for_model(self, source: SourceModel) -> Compiler:
         """For a model that is made from this one. It has the same custom ops, limits and cache."""
-        other = object.__new__(Compiler)
-        vars(other).update(vars(self), source=source, weights=WeightStore(self.dialect.limits))
-        other.interface = Interface(source.graph, self.dialect.limits)
-        other._forget_programs()
+        other = self.for_graph(source.graph)
+        other.source, other.weights = source, WeightStore(self.dialect.limits)
         return other
 
     def require_support(self, options: Options | None = None) -> None:

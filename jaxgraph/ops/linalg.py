@@ -76,6 +76,12 @@ def integer_matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=np.int32)
 
 
+@op(product=True)
+def float8_matmul(x: Array, weight: Array) -> Array:
+    """`x @ weight.T` in float32. cuBLAS has float8 products only for that layout."""
+    return lax.dot_general(x, weight, (([x.ndim - 1], [1]), ([], [])), None, np.float32)
+
+
 @op()
 def transposed_integer_matmul(x: Array, weight: Array) -> Array:
     """`integer_matmul(x, weight.T)`."""

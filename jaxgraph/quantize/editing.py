@@ -1,4 +1,4 @@
-"""Replaces nodes in a copy of a written model. Each new node has the symbols of the one it serves."""
+"""Replaces nodes in a copy of a written model. A new node has the symbols of the one it serves."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Editor:
         self.model.CopyFrom(base.model)
         graph, nodes = self.model.graph, list(node_protos(base.model.graph))
         tensors = [name for node in nodes for name in (*node.input, *node.output)]
-        tensors += [each.name for each in (*graph.input, *graph.initializer)]
+        tensors += [each.name for each in graph.input] + [each.name for each in graph.initializer]
         self._tensors, self._nodes = Names(tensors, ()), Names((x.name for x in nodes), ())
         self._ledger = lineage.take_ledger(self.model) or Ledger()
         self._constants: dict[Any, str] = {}

@@ -1,4 +1,4 @@
-"""Calibrates and solves a few layers at a time, which gives the plan: plain data for each weight."""
+"""Calibrates and solves a few layers at a time. The plan is plain data for each weight."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,9 @@ def make_plans(
             }
             static = static_tensors(base.model.graph, weights) if activations and not number else {}
             spread = {name: Distribution() for name in static} if samples else {}
-            observers = {(k, type(x)): x for k, x in (*seen.items(), *spread.items())}
+            observers: dict[Any, Any] = {
+                (k, type(x)): x for k, x in (*seen.items(), *spread.items())
+            }
             if samples and observers:
                 observe(
                     compiler,
@@ -86,7 +89,7 @@ def _groups(
     """The weights of one pass over the samples, by their input. Those without one come first."""
     by_data = collections.defaultdict[str, list[Weight]](list, {"": []})
     for weight in weights:
-        by_data[weight.kind == "product" and weight.only_data or ""].append(weight)
+        by_data[(weight.only_data or "") if weight.kind == "product" else ""].append(weight)
     group, size = dict[str, list[Weight]](), 0
     for data, siblings in by_data.items():
         width = siblings[0].matrix.shape[1] if data else 0

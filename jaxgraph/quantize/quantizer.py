@@ -17,6 +17,7 @@ from jaxgraph.converters.reading.source import walk, with_subgraphs
 from jaxgraph.converters.reading.tensors import opset_versions
 from jaxgraph.errors import Error, did_you_mean
 from jaxgraph.interop.open_export import OpenExport
+from jaxgraph.ir.constants import Constant
 from jaxgraph.model import Model
 from jaxgraph.quantize.calibration import loaded
 from jaxgraph.quantize.plan import Plan, make_plans
@@ -105,7 +106,8 @@ def _check(
 def _opset(compiler: Compiler, weights: str, activations: str | None) -> int:
     """The model's own, unless the types need a newer one."""
     graphs = with_subgraphs(compiler.source.graph)
-    dtypes = {getattr(x, "type", x).dtype.name for each in graphs for x in each.constants.values()}
+    constants = (x for each in graphs for x in each.constants.values() if isinstance(x, Constant))
+    dtypes = {each.type.dtype.name for each in constants}
     is_plain = {weights, activations or "int8"} == {"int8"} and not dtypes & {"float16", "bfloat16"}
     own = opset_versions(compiler.source.header.opset_import).get("", 0)
     return max(own, _BY_CHANNEL_OPSET if is_plain else _SMALL_TYPES_OPSET)

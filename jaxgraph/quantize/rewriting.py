@@ -11,6 +11,7 @@ The activations' Q and DQ always have one scale, which is the form that runtimes
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -115,23 +116,24 @@ class _Writer:
                 return np.ascontiguousarray(array.T)
             return array.reshape(weight.shape) if array.ndim > 1 else array
 
-        zeros = (
-            np.zeros(len(codes.scales), codes.codes.dtype) if codes.zeros is None else codes.zeros
-        )
-        parts = {"codes": codes.codes, "scales": codes.scales, "zeros": zeros}
+        parts = {"codes": codes.codes, "scales": codes.scales}
+        if codes.zeros is not None:
+            parts["zeros"] = codes.zeros
+        elif weight.kind == "conv":  # which QLinearConv needs
+            parts["zeros"] = np.zeros(len(codes.scales), codes.codes.dtype)
         return [
             self.e.constant(f"{weight.name}_{part}", lambda x=array: laid_out(x), codes)  # type: ignore[misc]
             for part, array in parts.items()
         ]
 
     def _dequantized(self, weight: Weight, codes: Codes) -> str:
-        attrs = {"axis": int(weight.kind == "product")}
+        attrs: dict[str, Any] = {"axis": int(weight.kind == "product")}
         if codes.type == "int4":
             attrs = {"axis": 0, "block_size": solvers.BLOCK}
         return self.e.add("DequantizeLinear", *self._stored(weight, codes), **attrs)
 
     def _lookup(self, site: Site, weight: Weight, codes: Codes, output: str, name: str) -> None:
-        e, (table, scales, _) = self.e, self._stored(weight, codes)
+        e, (table, scales) = self.e, self._stored(weight, codes)
         rows = e.add("Gather", table, site.data, name=name)
         steps = e.add("Cast", rows, to=helper.np_dtype_to_tensor_dtype(codes.scales.dtype))
         own = e.add("Unsqueeze", e.add("Gather", scales, site.data), np.array([-1]))

@@ -77,10 +77,9 @@ class Search:
         in_float = Plan(plans[0].activations, grids=plans[0].grids)
         if (error := self._error(plans[0])) <= self.bound:
             return plans[0], error
-        for narrow, wide in zip(plans, [*plans[1:], in_float], strict=True):
-            if wide is in_float or self._error(wide) <= self.bound:
-                break
-        return self._mixed(narrow, wide)
+        if len(plans) > 1 and self._error(plans[1]) <= self.bound:
+            return self._mixed(*plans)
+        return self._mixed(plans[-1], in_float)
 
     def _error(self, plan: Plan) -> float:
         return self.judge.error(

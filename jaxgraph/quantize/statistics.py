@@ -17,6 +17,8 @@ _BIN_MIDDLES = (np.arange(1 << 32 - _BIN_SHIFT, dtype=np.uint32) * 2 + 1 << _BIN
     np.float32
 )
 _SHARES_TRIED = np.geomspace(1, 0.2, 48)  # of a range
+# A large activation matters more than its square says, and unseen data has larger ones.
+_CLIPPING_PENALTY = 4.0
 
 
 class Channels:
@@ -82,12 +84,8 @@ class Distribution:
         shares = _SHARES_TRIED[:, None]
         clipped = values - np.clip(values, self.low * shares, self.high * shares)
         steps = (self.high - self.low) * _SHARES_TRIED / 255
-        # A large activation matters more than its square says, and unseen data has larger ones.
         errors = _CLIPPING_PENALTY * np.square(clipped) @ counts + steps**2 / 12 * counts.sum()
         best = int(errors.argmin())
-        scale = np.float32(max(steps[best], np.finfo(np.float32).smallest_normal))
+        scale = np.float32(steps[best]).clip(np.finfo(np.float32).smallest_normal)
         zero = np.uint8(round(-self.low / (self.high - self.low) * 255))
         return scale, zero, math.sqrt(errors[best] / (np.square(values) @ counts or 1))
-
-
-_CLIPPING_PENALTY = 4.0

@@ -19,6 +19,7 @@ from jaxgraph.ir.types import TensorType
 from jaxgraph.provenance.comparison import Diff
 from jaxgraph.provenance.profile import Profile, Shares, TimedKernel
 from jaxgraph.provenance.source_map import FATES, Explanation, Kernel
+from jaxgraph.quantize.records import Quantization
 from jaxgraph.util.display import counted
 from jaxgraph.views.tabular import Column, Table, unseen
 
@@ -213,6 +214,18 @@ def errors(result: ModelComparison, top: int | None = None) -> Table:
     first = result.first_divergence
     rows = result.tensors if top is None else ranked
     return Table(columns, rows, is_alarming=lambda each: each.node == first)
+
+
+def quantization(result: Quantization) -> Table:
+    columns = [
+        Column("id", "ONNX node"),
+        Column("op_type", "op type"),
+        *(Column(key, key) for key in ("weights", "activations", "method")),
+        Column("error", "error", format=".1e"),
+        Column("bytes_before", "bytes", format=","),
+        Column("bytes_after", "after", format=","),
+    ]
+    return Table(columns, result.nodes, result.summary)
 
 
 def diagnosis(result: Diagnosis) -> Table:

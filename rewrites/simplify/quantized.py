@@ -9,8 +9,9 @@ import numpy as np
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.integer_products import centered_conv, centered_matmul
+from jaxgraph.rewrites.engine.helpers import made_by, rearranged
 from jaxgraph.rewrites.engine.pattern import AnyOf, Op
-from jaxgraph.rewrites.engine.rules import Declined, Outcome, rule
+from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
 
 _DEEPEST_SUM = np.iinfo(np.int32).max // 255**2
 
@@ -37,6 +38,28 @@ def integer_dot(
     if any(math.prod(extent) != 1 for extent in varying):
         return Declined("a scale or a zero point varies along the summed axis")
     return _scaled(b, centered_matmul(b, x, x_zero, w, w_zero), x_scale, w_scale)
+
+
+@rule(Op("matmul", "x", _RIGHT), exact=False)
+def float8_dot(b: Builder, root: Node, x: Value, right: Node, context: RuleContext) -> Outcome:
+    """x @ dequantize(w) -> a product with the float8 codes of w, and on a GPU with those of x."""
+    w, scale, _ = right.inputs
+    if not _is_float8(right) or w.rank != 2 or w.constant is None or root.attrs:
+        return None
+    if math.prod(scale.shape[-2:-1]) != 1:
+        return Declined("a scale varies along the summed axis")
+    left = made_by(x, "dequantize")
+    if context.platform == "gpu" and left and _is_float8(left) and not left.inputs[1].rank:
+        turned = rearranged(b, "transpose", w, perm=(1, 0))
+        return _scaled(b, b.float8_matmul(left.inputs[0], turned), left.inputs[1], scale)
+    return b.mul(b.matmul(x, b.widen_weight(w)), scale)
+
+
+def _is_float8(dequantize: Node) -> bool:
+    x, scale, zero = dequantize.inputs
+    is_float32 = scale.dtype == dequantize.output.dtype == np.float32
+    is_centered = zero.literal is not None and not zero.literal.any()
+    return x.dtype.name == "float8_e4m3fn" and is_float32 and is_centered
 
 
 @rule(Op("conv", _LEFT, _RIGHT), Op("conv", _LEFT, _RIGHT, "bias"), exact=False)

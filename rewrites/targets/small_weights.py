@@ -46,8 +46,6 @@ def pack_weight(b: Builder, root: Node, x: Value, context: RuleContext) -> Outco
     if not isinstance(packed := _packed(weight), _Packed):
         return packed
     has_few_rows = _rows(x) <= _FEW_ROWS[packed.bits]
-    if not has_few_rows and packed.bits == 8:
-        return Declined("it has many rows, for which the weight is dequantized before the run")
     is_cpu, constants = context.platform == "cpu", list(packed[:3])
     constants = (
         [recipe("transpose", each, perm=(1, 0)) for each in constants] if is_cpu else constants

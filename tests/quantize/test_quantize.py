@@ -1,5 +1,6 @@
 """`Model.quantize`, judged in ONNX Runtime on inputs that calibration did not see."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ import jaxgraph
 from jaxgraph import cli
 from jaxgraph.quantize import plan
 from tests.export.checks import op_counts
+from tests.gpu_hlo import moved_weights, without_triton
 from tests.quantize.networks import conv_net, error_of, images, language_model, sentences
 from tests.support import assert_same, floats, ints, ops, oracle, parse
 
@@ -246,3 +248,25 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     np.savez("data/3.npz", words=ints(1))
     assert status("-o out.onnx") == 2 and "3.npz" in capsys.readouterr().err
     assert onnx.load("model.onnx") == model and error_of("out.onnx", model, UNSEEN) < 0.6
+
+
+@pytest.mark.parametrize("weights", ["int8", "float8"])
+def test_8_bit_weights_stay_codes_for_many_rows(weights):
+    model = parse("g (float[n,128] x) => (y) { y = MatMul(x, w) }", w=floats(128, 256))
+    small, feed = quantized(weights, model=model), {"x": floats(40, 128)}
+    program = small.compile(feed)
+    assert_same(program.run(feed), oracle(small.to_onnx(), feed), 1e-4)
+    assert sum(x.output.type.nbytes for x in program.graph if x.op == "weight") < 1.1 * 128 * 256
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(("type", "in_hlo"), [("int8", "s8"), ("float8", "f8e4m3fn")])
+def test_an_h100_multiplies_the_narrow_types_in_cublas(type, in_hlo):
+    text = "g (float[n,256] x) => (y) { [product] y = MatMul(x, w) }"
+    small = quantized(type, type, model=parse(text, w=floats(256, 512)))
+    program = small.compile(dims={"n": 128}, target="h100")
+    hlo = without_triton(program)
+    (operands,) = re.findall(r'custom-call\((.*?)\), custom_call_target="__cublas', hlo)
+    for name in re.findall(r"%[\w.-]+", operands)[:2]:
+        assert re.search(rf"{re.escape(name)} = {in_hlo}\[", hlo)
+    assert moved_weights(hlo) == {} and program.explain("product").kernels

@@ -16,10 +16,11 @@ import jinja2
 
 from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.provenance.profile import Profile
+from jaxgraph.quantize.records import Quantization
 from jaxgraph.serving.runner import Runner
 from jaxgraph.util import atomic
 from jaxgraph.views.explorer.document import document
-from jaxgraph.views.explorer.overlay import Overlay, of_comparison
+from jaxgraph.views.explorer.overlay import Overlay, of_comparison, of_quantization
 
 # In the order in which they build on each other.
 _SCRIPTS = (
@@ -65,6 +66,10 @@ def report_errors(comparison: ModelComparison, path: atomic.PathLike | None) -> 
     for files in comparison._model_files:
         files.spare(path)
     return report(comparison._compile(), path, None, of_comparison(comparison))
+
+
+def report_quantization(quantization: Quantization, path: atomic.PathLike | None) -> Report:
+    return report(quantization._compile(), path, None, of_quantization(quantization))
 
 
 def render(document: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxgraph.debug.compare.records import ModelComparison
 from jaxgraph.ir.printer import printable
+from jaxgraph.quantize.records import Quantization, QuantizedNode
 
 
 class Measure(NamedTuple):
@@ -89,4 +90,19 @@ def of_comparison(comparison: ModelComparison) -> Overlay:
             else Fact("First divergence", node=first, error=local[first]),
             *(Fact("Outputs' errors", each.name, error=each.error) for each in outputs),
         ],
+    )
+
+
+def of_quantization(quantization: Quantization) -> Overlay:
+    def facts(node: QuantizedNode) -> list[Fact]:
+        texts = {"Weights": node.weights, "Input": node.activations, "Method": node.method}
+        texts["Bytes"] = f"{node.bytes_before:,} became {node.bytes_after:,}"
+        return [Fact(term, text) for term, text in texts.items() if text]
+
+    errors = {node.id: node.error for node in quantization if node.error is not None}
+    return Overlay(
+        "Quantized model",
+        [Measure("error", "arises here", errors)],
+        [Fact("Quantization", quantization.summary)],
+        {node.id: facts(node) for node in quantization},
     )

@@ -3,11 +3,19 @@
 from typing import Any
 
 from jaxgraph.views.drawing import draw
-from jaxgraph.views.explorer import report_errors
+from jaxgraph.views.explorer import report_errors, report_quantization
 from jaxgraph.views.notebook.cards import card_of, render, table_of
 from jaxgraph.views.plotting import plot, plot_errors
 
-__all__ = ["draw", "plot", "plot_errors", "report_errors", "to_html", "to_pandas"]
+__all__ = [
+    "draw",
+    "plot",
+    "plot_errors",
+    "report_errors",
+    "report_quantization",
+    "to_html",
+    "to_pandas",
+]
 
 
 def to_html(subject: object) -> str:

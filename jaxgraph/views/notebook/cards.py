@@ -24,6 +24,7 @@ from jaxgraph.ir.printer import printable
 from jaxgraph.provenance.comparison import Diff
 from jaxgraph.provenance.profile import Profile, Shares, TimedKernels
 from jaxgraph.provenance.source_map import Explanation, Explanations, Kernels, SourceMap
+from jaxgraph.quantize.records import Quantization
 from jaxgraph.serving.runner import Runner
 from jaxgraph.util.display import counted, shortened, tally
 from jaxgraph.views import tables
@@ -99,6 +100,7 @@ table_of.register(Diff, tables.diff)
 table_of.register(Dump, tables.dump)
 table_of.register(Verification, tables.verification)
 table_of.register(ModelComparison, tables.errors)
+table_of.register(Quantization, tables.quantization)
 table_of.register(Diagnosis, tables.diagnosis)
 
 
@@ -184,7 +186,7 @@ def _source_map(source_map: SourceMap) -> Card:
 
 
 @card_of.register
-def _summarized(subject: Profile | Diff) -> Card:
+def _summarized(subject: Profile | Diff | Quantization) -> Card:
     table = table_of(subject)
     return Card(type(subject).__name__, table.summary, table=dataclasses.replace(table, summary=""))
 
