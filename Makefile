@@ -15,7 +15,7 @@ BASE := $(VENV)/.installed
 FULL := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
 .PHONY: demo environment test test-notebooks test-gpu lint docs constraints models test-models \
-	benchmark
+	benchmark test-firefox
 
 demo: $(BASE)
 	$(BIN)/jaxgraph demo
@@ -27,6 +27,11 @@ test: $(FULL)
 
 test-notebooks: $(FULL)
 	$(BIN)/pytest -m notebooks $(ARGS)
+
+# Playwright 1.66 sends a command that Firefox 153 does not know, so this has an older one.
+test-firefox: $(FULL)
+	$(BIN)/pip install --quiet --upgrade --target $(VENV)/firefox 'playwright==1.60.*'
+	PYTHONPATH=$(VENV)/firefox $(BIN)/pytest -m firefox tests/explorer $(ARGS)
 
 # It uses PYTHON as it is, since a GPU's machine may have no network.
 test-gpu:

@@ -1,10 +1,11 @@
-"""The machine's own Chromium, headless and without its background traffic."""
+"""The machine's own Chromium and Firefox, headless and without their background traffic."""
 
 from __future__ import annotations
 
 import contextlib
 import shutil
 from collections.abc import Iterator
+from typing import Any
 
 from playwright.sync_api import Browser, sync_playwright
 
@@ -18,11 +19,20 @@ _FLAGS = (
 )
 
 
+def chromium() -> contextlib.AbstractContextManager[Browser]:
+    return _launched("chromium", args=_FLAGS)
+
+
+def firefox() -> contextlib.AbstractContextManager[Browser]:
+    """Over WebDriver BiDi, for which Playwright needs no build of its own."""
+    return _launched("firefox", channel="moz-firefox")
+
+
 @contextlib.contextmanager
-def chromium() -> Iterator[Browser]:
-    if (path := shutil.which("chromium")) is None:
-        raise FileNotFoundError("there is no chromium on the PATH")
+def _launched(name: str, **options: Any) -> Iterator[Browser]:
+    if (path := shutil.which(name)) is None:
+        raise FileNotFoundError(f"there is no {name} on the PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        browser = playwright[name].launch(executable_path=path, **options)
         with contextlib.closing(browser):
             yield browser
