@@ -13,6 +13,19 @@ _ROWS_IN_SIGHT = """(list) => {
     .map((row) => [row.dataset.tie, row.querySelector("code, .name").textContent.trim()]);
 }"""
 
+_RECTANGLES = """(items) => items.map((item) => {
+  const { left, top, right, bottom } = item.querySelector("rect").getBoundingClientRect();
+  return [item.querySelector("title").textContent, [left, top, right, bottom]];
+})"""
+
+
+def item(page, name, kind=".vertex"):
+    return page.locator(f"#graph {kind}").filter(has=page.locator(f"> title:text-is('{name}')"))
+
+
+def rectangles(page, kind=".vertex"):
+    return dict(page.locator(f"#graph {kind}").evaluate_all(_RECTANGLES))
+
 
 class Explorer:
     def __init__(self, page):

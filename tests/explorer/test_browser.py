@@ -1,4 +1,4 @@
-"""The page in Chromium, with real clicks and keys."""
+"""The page in a browser, with real clicks and keys."""
 
 import functools
 import re
@@ -105,6 +105,18 @@ def test_search_by_tensor_weight_and_exact_id(explore):
         explorer.press("Escape")
 
 
+def test_an_exact_match_comes_first_in_any_letter_case(explore):
+    explorer = explore(jaxgraph.load(chain(["a/MatMul", "a/Mul_1", "a/Mul", "A/mul"])).compile())
+    width = explorer.page.locator("#search").bounding_box()["width"]
+    for query, id in (("A/MUL", "a/Mul"), ("A/mul", "A/mul"), ("MUL", "a/Mul"), ("a", "a")):
+        explorer.search(query)
+        assert explorer.page.locator("#search").bounding_box()["width"] == width
+        assert "/" not in query or explorer.in_sight("tree")[0] == id
+        explorer.press("Enter")
+        assert explorer.heading == id
+        explorer.press("Escape")
+
+
 def test_search_shows_the_kernels_of_every_stage(explore):
     text = """g (float[8] x) => (float[?, ?] y) {
         a = Sin(x)  b = Floor(a)  i = NonZero(b)  c = Cast<to=1>(i)  d = Sin(c)  e = Floor(d)
@@ -125,6 +137,8 @@ def test_search_shows_the_kernels_of_every_stage(explore):
         explorer.press("Escape")
     explorer.search(local[1:-1])
     expect(explorer.page.locator("#found")).to_contain_text("kernels")
+    explorer.page.evaluate("(name) => (location.hash = `kernel=${name}`)", local.upper())
+    expect(explorer.story.locator("h2")).to_have_text(namesakes[0])
 
 
 def test_back_returns_to_a_click_after_steps(explore):
@@ -226,8 +240,14 @@ def test_the_address_restores_a_selection(explore):
 
 def test_dragging_over_text_does_not_select_but_the_next_click_does(explore):
     explorer = explore(compiled(demo))
-    code = explorer.row("onnx", "stem/Relu").locator("code")
-    code.drag_to(code, source_position={"x": 20, "y": 8}, target_position={"x": 120, "y": 8})
+    code, mouse = (
+        explorer.row("onnx", "stem/Relu").locator("code").bounding_box(),
+        explorer.page.mouse,
+    )
+    mouse.move(code["x"] + 20, code["y"] + 8)
+    mouse.down()
+    mouse.move(code["x"] + 120, code["y"] + 8, steps=2)
+    mouse.up()
     assert "Relu" in explorer.page.evaluate("String(getSelection())")
     assert explorer.lit_nodes() == []
     explorer.click("onnx", "stem/Conv")
@@ -253,6 +273,7 @@ def test_a_loop_selects_its_body(explore):
     expect(explorer.page.locator("#hlo .cursor")).to_contain_text(" while(")
 
 
+@pytest.mark.usefixtures("full_driver")
 def test_a_profile_is_on_the_lines_and_in_the_flame_chart(explore):
     profile = demo_profile()
     explorer = explore(compiled(demo), profile=profile)
@@ -289,6 +310,7 @@ def test_the_flame_chart_scrolls_to_the_selected_kernel(explore):
     expect(explorer.page.locator(".frame.cursor")).to_be_in_viewport(ratio=0.9)
 
 
+@pytest.mark.usefixtures("full_driver")
 def test_light_and_dark(explore):
     explorer = explore(compiled(demo))
     body = explorer.page.locator("body")
@@ -329,10 +351,12 @@ def test_names_stay_text(explore, tmp_path):
     expect(page.locator("#found")).to_have_text("2 nodes")
 
 
-def test_the_policy_blocks_other_scripts(browser, tmp_path):
+@pytest.mark.parametrize("script", ["<script>document.title = 'run'", "<script src='other.js'>"])
+def test_the_policy_blocks_other_scripts(browser, tmp_path, script):
+    if "src" in script and browser.browser_type.name == "firefox":
+        pytest.xfail("Firefox lets a page from the disk load a script from the disk")
     (tmp_path / "other.js").write_text("document.title = 'run'")
-    added = "<script>document.title = 'run'</script><script src='other.js'></script></body>"
-    html = compiled(demo).report()._html.replace("</body>", added)
+    html = compiled(demo).report()._html.replace("</body>", f"{script}</script></body>")
     (tmp_path / "report.html").write_text(html, "utf-8")
     with browser.new_page() as page:
         page.goto((tmp_path / "report.html").as_uri())

@@ -1,6 +1,7 @@
-"""The drawn graph in Chromium."""
+"""The drawn graph in a browser."""
 
 import itertools
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,27 +9,16 @@ import pytest
 from playwright.sync_api import expect
 
 import jaxgraph
+from jaxgraph.views.explorer import report
+from jaxgraph.views.explorer.overlay import Fact, Measure, Overlay
 from tests.debug.test_compare import FEED, layers, spoiled
-from tests.explorer.driver import Explorer
+from tests.explorer.driver import Explorer, item, rectangles
 from tests.explorer.test_browser import MARKUP, demo_profile
 from tests.provenance.networks import compiled, demo, looping
 from tests.provenance.test_names import chain
-from tests.support import parse
+from tests.support import floats, parse
 
 pytestmark = pytest.mark.browser
-
-_RECTANGLES = """(items) => items.map((item) => {
-  const { left, top, right, bottom } = item.querySelector("rect").getBoundingClientRect();
-  return [item.querySelector("title").textContent, [left, top, right, bottom]];
-})"""
-
-
-def item(page, name, kind=".vertex"):
-    return page.locator(f"#graph {kind}").filter(has=page.locator(f"> title:text-is('{name}')"))
-
-
-def rectangles(page, kind=".vertex"):
-    return dict(page.locator(f"#graph {kind}").evaluate_all(_RECTANGLES))
 
 
 def heat(page, name):
@@ -146,6 +136,67 @@ def test_colour_shows_a_comparisons_error(page, tmp_path):
     expect(page.locator("#story")).to_contain_text("dB arises here")
 
 
+def test_a_comparisons_page_stands_alone(page, tmp_path):
+    """The largest error is at a folded node, in a model too large to show those at first."""
+    steps = " ".join(f'["tail/n{i}"] t{i + 1} = Neg(t{i})' for i in range(60))
+    text = f"""g (float[4,8] x) => (float[4,8] t60) {{
+        ["head/scale"] a = Mul(x, w)  ["table/lookup"] b = Neg(v)  t0 = Add(a, b)  {steps} }}"""
+    w, v = floats(4, 8, seed=1), floats(4, 8, seed=2)
+    paths = tmp_path / "float.onnx", tmp_path / "int8.onnx"
+    for path, model in zip(
+        paths, (parse(text, w=w, v=v), parse(text, w=w * 1.05, v=v * 1.1)), strict=True
+    ):
+        path.write_bytes(model.SerializeToString())
+    result = jaxgraph.compare(*paths, FEED)
+    result.report(tmp_path / "errors.html")
+    page.goto((tmp_path / "errors.html").as_uri())
+    assert heat(page, "table/lookup") == 1 and 0 < heat(page, "head/scale") < 0.2
+    expect(page.locator("#graph output")).to_contain_text("table/lookup")
+    expect(page.locator("#story .ranked")).to_have_text(
+        [
+            "float.onnx (63 nodes)",
+            "int8.onnx (63 nodes)",
+            "head/scale5.0e-2 · 26.0 dB",
+            re.compile(rf"^t60.* {result.outputs[0].snr_db:.1f} dB"),
+            "table/lookup1.0e-1 · 20.0 dB",
+            "head/scale5.0e-2 · 26.0 dB",
+            "table1.0e-1 · 20.0 dB",
+            "head5.0e-2 · 26.0 dB",
+        ]
+    )
+    page.locator("#story .chip").last.click()
+    expect(page.locator("#story")).to_contain_text("26.0 dB arises here")
+
+
+def test_any_overlay_colours_the_graph_and_adds_to_the_story(page, tmp_path):
+    errors = {"stem/Conv": np.inf, "head/MatMul": 0.01}
+    facts = {"stem/Conv": [Fact("types", MARKUP)]}
+    overlay = Overlay("int8", [Measure("rounding", "from rounding", errors)], node_facts=facts)
+    report(compiled(demo)._runner, tmp_path / "overlay.html", None, overlay)
+    page.goto((tmp_path / "overlay.html").as_uri() + "#node=stem/Conv")
+    assert 1 == heat(page, "stem/Conv") > heat(page, "head/MatMul") > heat(page, "stem/Relu") == 0
+    expect(page.locator("#story")).to_contain_text(f"infinite from roundingtypes{MARKUP}")
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_every_name_can_be_read_on_its_colour(explore, theme):
+    page = explore(compiled(demo), profile=demo_profile()).page
+    page.evaluate("(theme) => (document.documentElement.dataset.theme = theme)", theme)
+    colours = """(all) => all.map((x) => [x, x.parentNode.querySelector("rect")].map((x) => {
+      const context = new OffscreenCanvas(1, 1).getContext("2d");
+      context.fillStyle = getComputedStyle(x).fill;
+      context.fillRect(0, 0, 1, 1);
+      return [...context.getImageData(0, 0, 1, 1).data.slice(0, 3)];
+    }))"""
+    for colour in ("time", "fate"):
+        page.get_by_label("Colour").select_option(colour)
+        rgb = np.array(page.locator(".vertex > text").evaluate_all(colours)) / 255
+        linear = np.where(rgb < 0.04045, rgb / 12.92, ((rgb + 0.055) / 1.055) ** 2.4)
+        luminance = linear @ [0.2126, 0.7152, 0.0722] + 0.05
+        assert (luminance.max(1) / luminance.min(1)).min() >= 4.5  # WCAG's level AA
+
+
+@pytest.mark.usefixtures("full_driver")
 def test_the_saved_picture_stands_alone_and_its_names_are_text(explore):
     page = explore(jaxgraph.load(chain(["first", MARKUP])).compile()).page
     with page.expect_download() as download:
@@ -166,6 +217,26 @@ def test_the_saved_picture_stands_alone_and_its_names_are_text(explore):
 def test_a_loop_follows_its_body(explore):
     drawn = rectangles(explore(compiled(looping)).page)
     assert drawn["step"][1] < drawn["squash"][1] < drawn["loop"][1]
+
+
+def test_a_loops_carried_value_has_edges_in_and_back(explore):
+    page = explore(compiled(looping), "#node=step").page
+    edges = page.locator(".edge.lit > title").all_text_contents()
+    assert {each.split()[0] for each in edges} == {"x", "a", "t"}
+    back = page.locator(".edge.back.lit path").bounding_box()
+    drawn = rectangles(page)
+    assert drawn["step"][1] < back["y"] + 5 < drawn["step"][3]
+    assert drawn["squash"][1] < back["y"] + back["height"] - 5 < drawn["squash"][3]
+
+
+def test_a_scan_feeds_its_state_and_its_rows_to_its_body(explore):
+    model = parse("""g (float[4] start, float[3,4] rows) => (float[4] end, float[3,4] all) {
+        end, all = Scan(start, rows) <num_scan_inputs = 1, body = b (float[4] s, float[4] r)
+            => (float[4] next, float[4] out) { [add] next = Add(s, r)  out = Neg(next) }> }""")
+    page = explore(jaxgraph.load(model).compile(), "#node=add").page
+    edges = page.locator(".edge.lit > title").all_text_contents()
+    assert {each.split()[0] for each in edges} == {"start", "rows", "s", "next"}
+    expect(page.locator(".edge.back")).to_have_count(1)
 
 
 def test_a_long_model_without_modules_is_folded_in_parts(explore):
