@@ -47,6 +47,8 @@ def results():
         "diff": diff,
         "comparison": comparison,
         "comparison.tensors[0]": comparison.tensors[0],
+        "quantization": (quantization := model.quantize().quantization),
+        "quantization.nodes[0]": quantization.nodes[0],
         "report": program.report(),
         "fn": model.to_jax()[0],
         "module": model.to_flax(),

@@ -54,6 +54,7 @@ def everything(prefix=""):
         "dump": program.dump(feed),
         "verification": model.verify(feed, rules=[wrong]),
         "comparison": jaxgraph.compare(model, model, feed, options_b={"rules": [wrong]}),
+        "quantization": model.quantize().quantization,
         "diagnosis": model.diagnose(feed),
         "diff": jaxgraph.diff(program, model.compile(feed, optimize=False)),
     }
