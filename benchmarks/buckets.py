@@ -100,7 +100,7 @@ def measure(stream: str, label: str = "", **options: Any) -> None:
         races = [timing.race({k: _each(run, x) for k, run in runs.items()}, 3) for x in parts]
         warm = {key: sum(each[key] for each in races) for key in runs}
     print(
-        f"{label or stream}: {len(feeds)} calls, {count} compilations. "
+        f"{label or stream}: {len(feeds)} calls, {count} executables. "
         f"From the file {cold:.1f} s, {cold / peer_cold:.1f} times the peer's {peer_cold:.2f} s. "
         f"Warm {warm['ours']:.2f} s, {warm['ours'] / warm['peer']:.2f} times."
     )

@@ -2,12 +2,14 @@
 
 import contextlib
 import threading
+from unittest import mock
 
 import jax.monitoring
 import numpy as np
 
 import jaxgraph
 from jaxgraph import ir
+from jaxgraph.compiler.plan import CallPlan
 from jaxgraph.converters.dialect import Dialect
 from jaxgraph.converters.importing.frontier import Frontier, import_stage, type_of
 from jaxgraph.converters.reading.files import read_model
@@ -89,6 +91,19 @@ def compilations():
         wait_for_helpers()
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@contextlib.contextmanager
+def programs():
+    """A list that gains each stage that gets a plan, in however many regions it is compiled."""
+    seen, make = [], CallPlan.__init__
+
+    def noted(plan, stage, *others):
+        seen.extend([] if stage.is_empty else [stage])
+        make(plan, stage, *others)
+
+    with mock.patch.object(CallPlan, "__init__", noted):
+        yield seen
 
 
 def rules_of(name):

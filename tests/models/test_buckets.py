@@ -7,7 +7,7 @@ import jaxgraph
 from benchmarks import zoo
 from benchmarks.buckets import STREAMS
 from tests.buckets.support import assert_same_bits, dimensions_of, poisoned
-from tests.graphs import compilations
+from tests.graphs import programs
 from tests.support import assert_same, reference_session
 
 pytestmark = pytest.mark.models
@@ -19,7 +19,7 @@ def served(name, sizes):
     """Each call's feed, outputs and expected outputs; and the model, and its compilations."""
     model, expected = jaxgraph.load(zoo.path(name)), reference_session(zoo.path(name))
     feeds = [zoo.inputs(name, *each) for each in dict.fromkeys(sizes)]
-    with compilations() as seen:
+    with programs() as seen:
         outputs = list(map(model.run, feeds))
     with poisoned():
         for feed, each in zip(feeds, outputs, strict=True):

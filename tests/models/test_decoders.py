@@ -5,7 +5,7 @@ import pytest
 
 import jaxgraph
 from benchmarks import generation, zoo
-from tests.graphs import compilations
+from tests.graphs import programs
 from tests.support import assert_same, floats, reference_session
 
 pytestmark = pytest.mark.models
@@ -20,13 +20,13 @@ def test_200_tokens(name):
     ours = generation.Conversation(model.with_state(generation.STATE).run, model.inputs, context)
     theirs = generation.FeedingBack(reference_session(path), model.inputs, context)
     tokens = np.arange(1000, 1010)[None]
-    with compilations() as seen:
+    with programs() as seen:
         for _ in range(200):
             expected = theirs.step(tokens)
             # A logit is a sum of terms as large as the largest.
             assert_same(ours.step(tokens), expected, 1e-4, terms=np.abs(expected).max())
             tokens = expected[:, -1:].argmax(-1)
-    assert len(seen) - seen.count("jit(move_state)") == 4
+    assert len(seen) == 4
 
 
 @pytest.mark.gpu_compiler
