@@ -99,7 +99,7 @@ exported models. Every other module is private.
 | Kernel, explanation, diff | [Kernels and names](kernels.md) |
 | Profile | [Profiling](profiling.md) |
 | Dump, verification | [Debugging numbers](debugging.md) |
-| Comparison of two models | [Where two models part](comparing.md) |
+| Comparison of two models | [`compare`](debugging.md#compare) |
 | Graph, node, value | [Writing a rule](writing-rules.md) |
 """
 

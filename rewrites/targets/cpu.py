@@ -1,6 +1,8 @@
 """Convolutions, dots and passes over memory, in the forms that XLA's CPU backend runs fastest.
 
 No weight's form depends on the batch size or the number of rows, so all signatures share one copy.
+Dots stay with YNNPACK: XLA has one switch for all of them, and Eigen's win only with few rows.
+One float32 row stays with XLA's dot too, which no other form beats.
 """
 
 from __future__ import annotations
@@ -85,7 +87,8 @@ def depthwise_conv_by_taps(b: Builder, root: Node, context: RuleContext) -> Outc
 def winograd(b: Builder, root: Node, context: RuleContext) -> Outcome:
     """A 3x3 convolution with enough channels and tiles takes Winograd's fewer multiplications.
 
-    Its tiles are 2x2, whose results read only their own windows.
+    Its tiles are 2x2, whose results read only their own windows. Those of 4x4 would save more, but
+    would let a no-data pixel spoil results outside its windows.
     """
     x, kernel, *bias = root.inputs
     attrs = root.attrs
@@ -119,7 +122,11 @@ _LARGE_WEIGHT = 1 << 17  # elements
 
 @rule(Op("matmul", "x", Const("weight")), exact=False)
 def stream_weight(b: Builder, x: Value, weight: Value, memo: dict[Graph, set[Constant]]) -> Outcome:
-    """Store a large float32 weight by outputs, so that a product with few rows streams it."""
+    """Store a large float32 weight by outputs, so that a product with few rows streams it.
+
+    The result comes out transposed, and from 128 rows on turning it back costs what the product
+    gains. A Zen 5 runs small models faster without this rule, which the tuner finds.
+    """
     if weight.rank != 2 or weight.type.size < _LARGE_WEIGHT or x.dtype != np.float32:
         return None
     if b.graph not in memo:

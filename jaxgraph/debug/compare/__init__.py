@@ -1,1 +1,1 @@
-"""`compare`: where the tensors of two models part."""
+"""`compare`: where the tensors of two models diverge."""
