@@ -50,6 +50,7 @@ _NOT_HALF = Condition("no half precision", lambda c: c.precision not in HALF_TYP
 _NOT_HIGHEST = Condition('not "highest"', lambda c: not c.is_faithful)
 _NO_MESH = Condition("no mesh", lambda c: c.weight_split is None)
 _TO_JAX = Condition("to_jax", lambda c: c.purpose == "to_jax")
+_TO_ONNX = Condition("to_onnx", lambda c: c.purpose == "to_onnx")
 _NOT_TO_JAX = Condition("not to_jax", lambda c: c.purpose != "to_jax")
 _HELD = Condition("with_state", lambda c: bool(c.held))
 _RUN = Condition("not to_jax or export", lambda c: c.purpose == "run")
@@ -137,7 +138,11 @@ _ALGEBRA: Rules = (
 PASSES = (
     # First, before other rules blur the exporters' spelling.
     Pass("recognition", (*_CLEANUP, *_RECOGNITION), is_portable=True),
-    Pass("algebra", (*_CLEANUP, *_ALGEBRA), is_portable=True),
+    Pass(
+        "algebra",
+        (*_CLEANUP, *_ALGEBRA, Only([_TO_ONNX], shapes.transposes_around_split)),
+        is_portable=True,
+    ),
     # Before `fold_dequantize`, which makes floats of the weights that these leave.
     Pass(
         "integer kernels",

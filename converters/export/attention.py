@@ -54,6 +54,15 @@ def full_mask(e: Emitter, bias: Value, queries: int, keys: int) -> Value:
     return e.expanded(bias, (*bias.shape[:2], queries, keys))
 
 
+def is_said_by_bias(e: Emitter, q: Value, visible: Value | None) -> bool:
+    """Whether adding the bias is as good as overwriting the scores that are not `visible`.
+
+    The bias is -1e30 or less there, which absorbs any ordinary score. A float16 score may well
+    overflow, and a compiled program's export also keeps a hidden NaN out of the result.
+    """
+    return visible is None or (q.dtype == np.float32 and e.graph._dimensions is not None)
+
+
 def without_nans(e: Emitter, y: Value) -> Value:
     """The guard of a softmax, moved to the result, in which a row of NaNs is a row of NaNs."""
     return e.where(e.is_nan(y), 0, y)
@@ -82,7 +91,7 @@ def attention(
         masks_alike &= not zero_nan_rows
     else:
         masks_alike |= bias is not None and hides_with_infinity(bias)
-    masks_alike &= visible is None and (bias is None or bias.dtype == q.dtype)
+    masks_alike &= is_said_by_bias(e, q, visible) and (bias is None or bias.dtype == q.dtype)
     # ONNX Runtime refuses an empty operand.
     is_filled = all(map(e.is_positive, (*q.shape, *k.shape)))
     if _has_fused_op(e, q) and masks_alike and is_filled and scale > 0 and softcap >= 0:

@@ -35,6 +35,12 @@ def before_slice(mask: Value) -> Value:
     )
 
 
+def before_expansion(mask: Value) -> Value:
+    while (node := mask.producer) and (node.op == "broadcast" or kept(mask, "Expand")):
+        mask = node.inputs[0]
+    return mask
+
+
 def _choice(bias: Value) -> Node | None:
     node = _unmoved(bias).producer
     return node if node is not None and node.op == "where" else None

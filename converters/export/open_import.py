@@ -49,8 +49,10 @@ from jaxgraph.ir.ledger import Ledger
 from jaxgraph.ir.types import TensorType
 from jaxgraph.limits import Limits
 from jaxgraph.ops.open_shapes import has_dims
+from jaxgraph.ops.registry import OPS
 
 FIRST_BROADCASTING_OPSET = 7  # for a file of an older one, every node is kept
+SMALL_GROWTH = 4096  # bytes by which a folded constant may grow the file
 _FIRST_OPSET_FOR_SIZES = 9  # it has Where
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 _INTERCHANGEABLE = ("ConstantOfShape", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -90,6 +92,10 @@ class OpenImport:
 
         So if shape arithmetic stays, the model is imported again with all that was learnt.
         """
+        nodes = list(walk(source.nodes))
+        graphs = [source, *(body for node in nodes for body in node.subgraphs)]
+        self.readers = collections.Counter(name for node in nodes for name in node.inputs)
+        self.readers.update(name for each in graphs for name in each.outputs)
         graph = self._attempt(source, inputs)
         return self._attempt(source, inputs) if any(map(_is_unsettled, graph.walk())) else graph
 
@@ -121,6 +127,7 @@ class _GraphImporter(Importer):
         self._whole, self._target = whole, whole.target
         self._declared = with_hints(source, whole.declared)
         self._anchors: dict[Hashable, Value] = {}
+        self._stored: dict[str, int] = {}  # the bytes of the weights that only this tensor needs
         # Equal computations have one number, so that their unknown sizes are the same variables.
         self._numbers: dict[Value, Hashable] = {}
         self._computations: dict[Hashable, int] = {}
@@ -167,7 +174,9 @@ class _GraphImporter(Importer):
             self.constants.update(results.constants)
             self.depart(node, "folded")
             return []
-        if results is None or isinstance(results, Kept) or not self._is_welcome(c, results):
+        if folded := self._folded_weights(c, inputs, results):
+            results = folded
+        elif results is None or isinstance(results, Kept) or not self._is_welcome(c, results):
             results = self._in_place_of(c, inputs, results, computation)
         self._bind_results(c, results)
         for index, value in enumerate(results):
@@ -238,6 +247,34 @@ class _GraphImporter(Importer):
         return (
             tuple(wanted) if is_whole and all(isinstance(x, Value | None) for x in wanted) else None
         )
+
+    def _folded_weights(
+        self, c: Context, inputs: list[Value | None], results: Any
+    ) -> tuple[Value | None, ...]:
+        """An op on weights that `fold_constants` would leave, if its results take no more room."""
+        source = c.source
+        if results is None or isinstance(results, Kept) or source.op_type in _NEVER_FOLDED:
+            return ()
+        made = [value for value in results if value is not None]
+        if not made or not all(value in self.known for value in made):
+            return ()
+        freed = sum(
+            self._stored.get(name, value.type.nbytes if value.constant else 0)
+            for name, value in zip(source.inputs, inputs, strict=False)
+            if value is not None and self._whole.readers[name] == 1
+        )
+        names, nodes = [*filter(None, source.outputs)], _computing(c, results)
+        is_left = all(OPS[node.op].fold for node in nodes) and self._is_welcome(c, results)
+        size = sum(value.type.nbytes for value in made)
+        if is_left or size > freed + SMALL_GROWTH:
+            self._stored |= dict.fromkeys(names, freed // len(names) if is_left else 0)
+            return ()
+        constants = [
+            self.known.portable(value) or Initializer(name, self.known.content(value))  # type: ignore[arg-type]
+            for name, value in zip(names, made, strict=True)
+        ]
+        c.abandon()
+        return _placed(source, map(c.constant, constants))
 
     def _is_custom(self, node: SourceNode) -> bool:
         return self._whole.dialect.converter(node).is_custom

@@ -44,6 +44,11 @@ def facts_of(c: Context) -> Facts:
     return facts
 
 
+def _are_known(c: Context, *operands: Any) -> bool:
+    """Then the ordinary converter serves, and its result can be folded."""
+    return all(each in c.importer.known for each in operands if isinstance(each, Value))
+
+
 @_converts("Reshape")
 def reshape(c: Context, x: Value, shape: Ints, *, allowzero: int = 0) -> Value | Kept:
     facts, target = facts_of(c), c.dims(shape)
@@ -161,7 +166,7 @@ def _length(facts: Facts, extent: int, start: int, end: int, step: int) -> int |
 
 @_converts("Range")
 def range_(c: Context, start: Value, limit: Value, delta: Value, **attrs: Any) -> Value | Kept:
-    if all(value in c.importer.known for value in (start, limit, delta)):
+    if _are_known(c, start, limit, delta):
         return CONVERTERS["", "Range"].function(c, start, limit, delta, **attrs)
     c.require(start.type.is_integer, "its length is rounded")
     first, last, step = map(c.dim, (start, limit, delta))
@@ -173,7 +178,11 @@ def range_(c: Context, start: Value, limit: Value, delta: Value, **attrs: Any) -
 
 @_converts("Pad")
 def pad(c: Context, x: Value, pads: Ints, *rest: Value | None, **attrs: Any) -> Value | Kept:
+    if _are_known(c, x, pads, *rest):
+        return CONVERTERS["", "Pad"].function(c, x, pads, *rest, **attrs)
     flat, axes = c.dims(pads), (*rest, None, None)[1]
+    if all(same(amount, 0) for amount in flat):
+        return x
     chosen = range(x.rank) if axes is None else c.axes(axes, x.rank)
     sizes = list(x.shape)
     for i, axis in enumerate(chosen):
@@ -232,7 +241,9 @@ def matmul(c: Context, a: Value, b: Value) -> Value:
 
 
 @_converts("Gemm")
-def gemm(c: Context, a: Value, b: Value, *_: Value | None, **attrs: Any) -> Kept:
+def gemm(c: Context, a: Value, b: Value, *bias: Value | None, **attrs: Any) -> Value | Kept:
+    if _are_known(c, a, b, *bias):
+        return CONVERTERS["", "Gemm"].function(c, a, b, *bias, **attrs)
     c.require(a.rank == b.rank == 2, "needs two matrices")
     rows, inner = a.shape[:: -1 if attrs["transA"] else 1]
     other, columns = b.shape[:: -1 if attrs["transB"] else 1]

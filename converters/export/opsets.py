@@ -69,6 +69,8 @@ def in_opset(node: Node, opset: int) -> Sequence[onnx.NodeProto]:
     is_own = proto.domain or not _version(proto.op_type, call.opset)  # a runtime's or the user's
     if is_own or is_unchanged(proto.op_type, call.opset, opset):
         return [proto]
+    if proto.op_type == "Shape" and not proto.attribute:  # ONNX's converter has no way down for it
+        return [proto]
     if node.bodies:  # control flow has only gained types, but for Scan, which lost its batch axis
         if _version(proto.op_type, opset) and (
             proto.op_type != "Scan" or min(call.opset, opset) > 8

@@ -18,10 +18,11 @@ from jaxgraph.converters.export.attention import (
     full_mask,
     heads_merged,
     heads_split,
+    is_said_by_bias,
     merged_type,
     without_nans,
 )
-from jaxgraph.converters.export.masks import before_slice, is_causal
+from jaxgraph.converters.export.masks import before_expansion, before_slice, is_causal
 from jaxgraph.converters.export.ort_layers import MICROSOFT, ONNX_RUNTIME, has_kernels, without_bias
 from jaxgraph.converters.export.registry import Emitter, exports, sizes_as_named
 from jaxgraph.ir.constants import Constant, Literal, Recipe
@@ -50,7 +51,7 @@ def attention(
     zero_nan_rows: bool = False,
     query_scale: float = 1.0,
 ) -> Value | None:
-    is_plain = visible is None and not softcap and not zero_masked_rows and scale > 0
+    is_plain = is_said_by_bias(e, q, visible) and not softcap and not zero_masked_rows and scale > 0
     fixed = (*q.shape[1::2], *k.shape[1::2], v.shape[3])
     if not is_plain or not has_kernels(q, bias) or any(map(is_open, fixed)):
         return None
@@ -64,11 +65,11 @@ def attention(
 
 
 def _shared(e: Emitter, bias: Value) -> Value:
-    """Without the slice by which each layer cuts the mask to the length that it already has."""
+    """Without the steps by which each layer fits the mask to its scores, as the op does that."""
     with sizes_as_named(e.graph):
         if (choice := bias.producer) is None or choice.op != "where":
             return before_slice(bias)
-        condition = before_slice(choice.inputs[0])
+        condition = before_expansion(before_slice(choice.inputs[0]))
     return (
         bias
         if condition is choice.inputs[0]
@@ -157,6 +158,8 @@ def _with_cache(
     facts, (batch, length, _) = e.graph._dimensions, rows.shape
     if bias is None or len(parts) != 4 or k is v or not isinstance(facts, Facts):
         return None
+    if _feeds_otherwise((k, v), e.root):  # the op's own results cannot be its operands
+        return None
     past_k, new_k, past_v, new_v = parts
     with sizes_as_named(e.graph):
         # One layer's length stands for all, so that the layers share what follows from it.
@@ -194,6 +197,17 @@ def _with_cache(
         y, *present = e.node("if", [is_served, *operands], attrs, types, bodies=branches).outputs
     e.also_replaced.update(zip((k, v), present, strict=True))
     return y
+
+
+def _feeds_otherwise(caches: Sequence[Value], attention: Node) -> bool:
+    """Whether the attention depends on them through another node too, as a mask of the keys may."""
+    pending = [user for cache in caches for user in cache.users if user is not attention]
+    seen = set(pending)
+    while pending:
+        later = {user for value in pending.pop().outputs for user in value.users} - seen
+        seen |= later
+        pending += later
+    return attention in seen
 
 
 def _group_query(

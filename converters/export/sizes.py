@@ -147,11 +147,12 @@ class _SizeWriter:
 
     def _read(self, sizes: tuple[int, ...]) -> Value | None:
         """As a piece of one tensor's shape."""
-        position, first = next(pair for pair in enumerate(sizes) if is_open(pair[1]))
-        if (source := self._source(first)) is None or (start := source[1] - position) < 0:
-            return None
-        fits = same(source[0].shape[start : start + len(sizes)], sizes)
-        return self._piece(source[0], start, start + len(sizes)) if fits else None
+        for position, size in enumerate(sizes):
+            if is_open(size) and (source := self._source(size)):
+                x, start = source[0], source[1] - position
+                if start >= 0 and same(x.shape[start : start + len(sizes)], sizes):
+                    return self._piece(x, start, start + len(sizes))
+        return None
 
     def _source(self, size: Any) -> tuple[Value, int] | None:
         """One more user of a tensor that has only one could keep a runtime from fusing the two."""

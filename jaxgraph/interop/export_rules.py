@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxgraph.converters.export.open_import import SMALL_GROWTH
 from jaxgraph.converters.export.registry import Target, sizes_as_named, sizes_as_written, spelling
 from jaxgraph.ir.constants import Constant, Initializer, Recipe
 from jaxgraph.ir.facts import Undecided
@@ -37,9 +38,9 @@ _LEFT_OUT = (
     norms.group_norm_from_instance_norm,
     norms.group_norm_from_layer_norm,
     scales.scale_before_product,
-    shapes.transpose_as_reshape,
 )
 _BY_NAME = (attention.recognize_attention, attention.group_attention_heads, rotary.recognize_rotary)
+_RESHAPING = (shapes.merge_reshapes, shapes.transpose_as_reshape, shapes.transposes_around_split)
 TIDYING = (
     cleanup.identity_op,
     cleanup.fold_constants,
@@ -47,7 +48,6 @@ TIDYING = (
     shapes.merge_reshapes,
     shapes.merge_transposes,
 )
-_SMALL = 4096  # bytes by which a constant may grow the file
 
 
 class Weights:
@@ -71,7 +71,7 @@ class Weights:
                 share = weight.type.nbytes / sum(each.type.nbytes for each in weights)
                 folded[weight] += int(constant.type.nbytes * share)
                 users[weight] += count
-        self._unfoldable = {x for x, size in folded.items() if size > x.type.nbytes + _SMALL}
+        self._unfoldable = {x for x, size in folded.items() if size > x.type.nbytes + SMALL_GROWTH}
         self._shared = {weight for weight, count in users.items() if count > 1}
 
     def __contains__(self, constant: object) -> bool:
@@ -90,7 +90,9 @@ def _large_weights(constant: Constant) -> set[Constant]:
         if (each := pending.pop()) not in seen:
             seen.add(each)
             pending += each.operands if isinstance(each, Recipe) else ()
-    return {each for each in seen if isinstance(each, Initializer) and each.type.nbytes > _SMALL}
+    return {
+        each for each in seen if isinstance(each, Initializer) and each.type.nbytes > SMALL_GROWTH
+    }
 
 
 class ExportRules:
@@ -130,6 +132,8 @@ class ExportRules:
     ) -> str | None:
         if rule is shapes.merge_reshapes and _is_mask_for_all_heads(root):
             return "runtimes know an attention by the two Unsqueezes of its mask"
+        if rule is shapes.transpose_as_reshape and not _is_beside_reshape(root):
+            return "it saves no node"
         if (
             rule is scales.scale_after_product
             and named["product"].op == "matmul"
@@ -155,7 +159,7 @@ class ExportRules:
             if node.op in FUSED and _FUSED_ONNX.isdisjoint(ops) and not is_left_to_runtime:
                 self.lacks_fused_ops = True
                 return f"opset {self._target.opset} has no op for it"
-            needs_sizes = rule is shapes.merge_reshapes and "sizes" in ops
+            needs_sizes = rule in _RESHAPING and "sizes" in ops
             if needs_sizes and "sizes" not in (spelling(root, self._target) or ()):
                 return "it would need shape arithmetic"
         return None
@@ -177,11 +181,24 @@ def _take_type(root: Node, result: Any, b: Builder) -> None:
 
 def _grows(node: Node) -> bool:
     before, after = (sum(x.type.nbytes for x in side) for side in (node.inputs, node.outputs))
-    return after > before + _SMALL
+    return after > before + SMALL_GROWTH
+
+
+def _is_beside_reshape(node: Node) -> bool:
+    before, after = node.inputs[0], node.output
+    neighbours = [before.producer] * (len(before.uses) == 1) + [*after.users] * (
+        len(after.uses) == 1
+    )
+    return any(each is not None and each.op == "reshape" for each in neighbours)
 
 
 def _is_mask_for_all_heads(last: Node) -> bool:
     """Whether it is the second step from an input [batch, keys] to [batch, 1, 1, keys]."""
     first = made_by(last.inputs[0], "reshape")
     is_input = first is not None and first.inputs[0].producer is None and first.inputs[0].rank == 2
-    return is_input and last.inputs[0].rank == 3 and last.output.shape[1:-1] == (1, 1)
+    is_inverted = any(
+        user.op in ("broadcast", "cast", "sub") or "call" in user.attrs
+        for user in last.output.users
+    )
+    fits = last.inputs[0].rank == 3 and last.output.shape[1:-1] == (1, 1)
+    return is_input and is_inverted and fits

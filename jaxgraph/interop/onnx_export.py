@@ -176,13 +176,21 @@ def _parents_first(origins: Mapping[str, Origin]) -> dict[str, Origin]:
     return ordered
 
 
-def require_valid(model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
-    """With inputs in place of the weights, whose content the checker would only copy."""
+def require_valid(
+    model: onnx.ModelProto, weights: Mapping[str, np.ndarray], types_only: bool = False
+) -> None:
+    """With inputs in place of the weights, whose content the checker would only copy.
+
+    The whole check also refuses what runtimes take, such as an output of unknown rank.
+    """
     inputs, count = model.graph.input, len(model.graph.input)
     listed = {each.name for each in inputs}
     inputs.extend(value_info(k, TensorType.of(v)) for k, v in weights.items() if k not in listed)
     try:
-        onnx.checker.check_model(model, full_check=True)
+        if types_only:
+            onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        else:
+            onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise Error(f"cannot export the model, as ONNX's checker refuses it: {error}") from None
     del inputs[count:]

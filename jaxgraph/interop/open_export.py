@@ -32,6 +32,7 @@ from jaxgraph.interop.onnx_export import (
     set_small_aside,
     whole_ledger,
 )
+from jaxgraph.interop.peepholes import without_peepholes
 from jaxgraph.ir.dims import is_open
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.ledger import Application
@@ -64,6 +65,7 @@ class OpenExport:
         if runtime not in (None, ONNX_RUNTIME):
             raise Error(f"the runtime must be None or {ONNX_RUNTIME!r}, not {runtime!r}")
         self._compiler, self._source = compiler, compiler.source
+        options, self._peepholes = without_peepholes(options)
         self._options = compiler.options({**options, "target": "cpu"})
         nodes = [*walk(self._source.graph.nodes), *self._source.calls.values()]
         require_matches(self._options.keep_float32, (node.id for node in nodes))
@@ -148,7 +150,7 @@ class OpenExport:
         rules, selection = ExportRules(target, weights), self._options.rules
         with _all_as_written(graph):
             driver.apply(graph, rules.passes(selection, context), context, stop_after)
-            self.applications, self.lacks_fused_ops = [*ledger.applications], rules.lacks_fused_ops
+            self.lacks_fused_ops = rules.lacks_fused_ops
             may_absorb = selection.built_in and stop_after != 0
             count = len(ledger.applications)
             translate(graph, target, FUSED, may_absorb)
@@ -162,6 +164,9 @@ class OpenExport:
             for each in _graphs(graph):
                 write_sizes(each, target, own_outputs.get(each, len(each.outputs)))
             del ledger.applications[count:]
+            peepholes = self._peepholes if selection.built_in else ()
+            driver.apply(graph, [list(map(rules.guarded, peepholes))], context, stop_after)
+            self.applications = [*ledger.applications]
             if self.precision in HALF_TYPES and not is_plain:
                 keeps = functools.partial(is_kept, context=context)
                 to_half(graph, target, context.half_type, keeps)
@@ -184,18 +189,20 @@ class OpenExport:
         infos = [each for each in model.graph.value_info if each.name in foreign]
         del model.graph.value_info[:]
         model.graph.value_info.extend(infos)
-        read = {name for node in nodes for name in node.input}
+        read = {*source.graph.outputs, *(name for node in nodes for name in node.input)}
         writer.constants = {x: name for x, name in writer.constants.items() if name in read}
         weights = set_small_aside(model, writer, self._defaults)
         if self.opset < opset_versions(source.header.opset_import).get("", 0):
-            require_valid(model, weights)  # an older opset may lack a type
+            require_valid(model, weights, types_only=True)  # an older opset may lack a type
         return WrittenModel(model, weights)
 
     def _write_graph(self, writer: Writer, graph: Graph, into: onnx.GraphProto) -> None:
         writer.names.update(zip(graph.inputs, (each.name for each in into.input), strict=True))
         results = dict(zip(self._source.graph.outputs, graph.outputs, strict=True))
         for name, value in results.items():
-            if value.producer is not None and not value.producer.is_constant:
+            if value.constant is not None:
+                writer.constants.setdefault(value.constant, name)
+            elif value.producer is not None:
                 writer.names.setdefault(value, name)
         writer.write(graph, into)
         producers = self._source.producers()

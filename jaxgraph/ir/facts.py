@@ -195,7 +195,7 @@ class Facts(Dimensions):
         high: float = offset
         if polynomials.is_constant(polynomial):
             return low, high
-        if abs(offset) >= _OUT_OF_REACH > max(abs(n) for atoms, n in polynomial if atoms):
+        if abs(offset) >= _OUT_OF_REACH * max(abs(n) for atoms, n in polynomial if atoms):
             return (1, math.inf) if offset > 0 else (-math.inf, -1)
         for atoms, factor in (term for term in polynomial if term[0]):
             least = factor * math.prod(map(self._least, atoms))

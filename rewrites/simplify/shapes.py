@@ -5,12 +5,13 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxgraph.ir.graph import Node, Value
-from jaxgraph.ir.types import compose
+from jaxgraph.ir.types import compose, invert
 from jaxgraph.ops.axes import lowest
 from jaxgraph.ops.builder import Builder
 from jaxgraph.rewrites.engine.helpers import made_by
@@ -71,6 +72,32 @@ def transpose_as_reshape(b: Builder, root: Node) -> Outcome:
     (x,) = root.inputs
     is_reshape = keeps_order(x.shape, root.attrs["perm"])
     return b.reshape(x, shape=root.output.shape) if is_reshape else None
+
+
+@rule(Uncrowded("transpose", Op("reshape", Op("transpose", "x", name="first"), name="split")))
+def transposes_around_split(b: Builder, root: Node, split: Node, first: Node, x: Value) -> Outcome:
+    """transpose(reshape(transpose(x))) -> transpose(reshape(x)), if the reshape only splits axes."""
+    sizes = split.output.shape
+    if (groups := _split_axes(first.output.shape, sizes)) is None:
+        return None
+    if len(first.output.uses) > 1 or len(split.output.uses) > 1:
+        return Declined("a step has another user")
+    order = [axis for source in invert(first.attrs["perm"]) for axis in groups[source]]
+    parts = b.reshape(x, shape=[sizes[axis] for axis in order])
+    return b.transpose(parts, perm=compose(invert(order), root.attrs["perm"]))
+
+
+def _split_axes(old: Sequence[int], new: Sequence[int]) -> list[range] | None:
+    """For each old axis, the new ones that it is cut into."""
+    ends = [0]
+    for size in old:
+        stops = range(ends[-1], len(new) + 1)
+        ends.append(next((i for i in stops if math.prod(new[ends[-1] : i]) == size), -1))
+        if ends[-1] < 0:
+            return None
+    if not old or math.prod(new[ends[-1] :]) != 1:
+        return None
+    return list(map(range, ends[:-1], [*ends[1:-1], len(new)]))
 
 
 def _bounds(indices: range) -> tuple[int, int, int]:
