@@ -239,14 +239,18 @@ class _GraphImporter(Importer):
             results = self._call(c, node)
         except (Error, NeedsHost, NeedsValue):
             return None
-        if isinstance(results, Kept) or (isinstance(results, Inline) and not results.nodes):
+        is_unwieldy = self._facts.is_unwieldy  # such a size becomes a new variable
+        if isinstance(results, Kept):
+            sizes = [None if n is None or is_unwieldy(n) else n for n in results.shape]
+            return Kept(results.dtype, sizes)
+        if isinstance(results, Inline) and not results.nodes:
             return results
         results = results if isinstance(results, tuple) else (results,)
         wanted = [x if name else None for name, x in zip(node.outputs, results, strict=False)]
         is_whole = len(wanted) >= len(present(node.outputs))
-        return (
-            tuple(wanted) if is_whole and all(isinstance(x, Value | None) for x in wanted) else None
-        )
+        if not is_whole or not all(isinstance(x, Value | None) for x in wanted):
+            return None
+        return None if any(is_unwieldy(n) for x in wanted if x for n in x.shape) else tuple(wanted)
 
     def _folded_weights(
         self, c: Context, inputs: list[Value | None], results: Any

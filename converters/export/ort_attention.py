@@ -22,7 +22,12 @@ from jaxgraph.converters.export.attention import (
     merged_type,
     without_nans,
 )
-from jaxgraph.converters.export.masks import before_expansion, before_slice, is_causal
+from jaxgraph.converters.export.masks import (
+    before_expansion,
+    before_slice,
+    hides_with_infinity,
+    is_causal,
+)
 from jaxgraph.converters.export.ort_layers import MICROSOFT, ONNX_RUNTIME, has_kernels, without_bias
 from jaxgraph.converters.export.registry import Emitter, exports, sizes_as_named
 from jaxgraph.ir.constants import Constant, Literal, Recipe
@@ -34,6 +39,7 @@ from jaxgraph.ops.attention import factor_for_queries
 from jaxgraph.ops.registry import result_types
 
 _HEAD_SIZE_STEP = 8  # GroupQueryAttention takes only its multiples
+_ROUNDS_SCORES_AWAY = -(2.0**27)  # float32 has steps of 16 below it
 
 
 @exports("attention", runtime=ONNX_RUNTIME)
@@ -57,7 +63,12 @@ def attention(
         return None
     early = factor_for_queries(query_scale, q.dtype)
     scale, bias = float(scale / early), bias and _shared(e, bias)
-    if (y := _with_projections(e, q, k, v, bias, scale, early)) is None:
+    is_narrowed = e.target.precision == "float16" and q.dtype == np.float32
+    y: Value | None
+    if is_narrowed and bias and not hides_with_infinity(bias):
+        rows, bias = _for_float16(e, q, bias)
+        y = _multi_head(e, rows if early == 1 else e.mul(rows, early), k, v, bias, scale)
+    elif (y := _with_projections(e, q, k, v, bias, scale, early)) is None:
         rows = heads_merged(e, q)
         rows = rows if early == 1 else e.mul(rows, early)
         y = _with_cache(e, rows, k, v, bias, scale) or _multi_head(e, rows, k, v, bias, scale)
@@ -75,6 +86,23 @@ def _shared(e: Emitter, bias: Value) -> Value:
         if condition is choice.inputs[0]
         else e.where(condition, *choice.inputs[1:], like=choice)
     )
+
+
+def _for_float16(e: Emitter, q: Value, bias: Value) -> tuple[Value, Value]:
+    """The queries, with their heads merged, and a bias whose highest in each row is 0.
+
+    In a row that is hidden whole, a float32 mask rounds the scores away, and the values are
+    averaged. No float16 mask is large enough for that, so the query becomes zeros.
+    """
+    bias = e.reshaped(bias, (1,) * (4 - bias.rank) + bias.shape)
+    highest = e.reduce_max(bias, axes=[3], keepdims=True)
+    is_hidden = e.less(highest, _ROUNDS_SCORES_AWAY)
+    batch, heads, length, _ = is_hidden.shape
+    if same(heads, 1):
+        rows = e.where(e.reshape(is_hidden, shape=(batch, length, 1)), 0, heads_merged(e, q))
+    else:
+        rows = heads_merged(e, e.where(is_hidden, 0, q))
+    return rows, e.sub(bias, highest)
 
 
 def _with_projections(

@@ -51,6 +51,7 @@ class Target:
     opset: int = OLDEST_OPSET
     runtime: str | None = None  # whose own ops
     shared_weights: Container[Constant] = ()  # to change one for one user would copy it
+    precision: str | None = None  # that the translated graph will get
 
 
 @dataclass(frozen=True, repr=False)

@@ -25,6 +25,7 @@ from jaxgraph.ir.polynomials import Polynomial
 
 # No size reaches it, which decides a comparison with the "no end" of a slice or a type's limit.
 _OUT_OF_REACH = 2**31 - 1
+_LONGEST_EXPRESSION = 64  # atoms, with those nested in them
 
 
 class Undecided(Error):
@@ -94,6 +95,15 @@ class Facts(Dimensions):
     def is_positive(self, size: int) -> bool:
         """Whether it is known to be."""
         return self.bounds(size)[0] > 0
+
+    def is_unwieldy(self, size: int) -> bool:
+        """Each of a chain of slices, for one, doubles the length of its size's expression."""
+        pending, count = [_parts(size)[0]], 0
+        while pending and count <= _LONGEST_EXPRESSION:
+            for index in (index for atoms, _ in pending.pop() for index in atoms):
+                count += 1
+                pending += atom.operands if (atom := self._atoms[index]) else ()
+        return count > _LONGEST_EXPRESSION
 
     def vanishes_with(self, size: int, other: int) -> bool:
         """Whether `other` is known to be zero whenever `size` is."""

@@ -95,8 +95,9 @@ class _Trial:
         feeds: Feeds,
         folder: Path,
     ) -> None:
-        ops = {node.op_type for node in walk(compiler.source.graph.nodes)}
-        is_random = any(map(ort_process.is_drawing, ops))
+        nodes = list(walk(compiler.source.graph.nodes))
+        ops = {node.op_type for node in nodes}
+        is_random = any(ort_process.is_drawing(x.op_type, len(x.inputs)) for x in nodes)
         # A rounding error can move a quantized activation by a whole step.
         is_quantized = any("Quantize" in op or "NBits" in op for op in ops)
         self.floor = (

@@ -94,12 +94,16 @@ def _seeded(path: str) -> bytes:
     nodes = [*model.graph.node, *(node for each in model.functions for node in each.node)]
     for node in nodes:
         nodes += [inner for each in node.attribute for inner in each.g.node]
-        if is_drawing(node.op_type) and all(each.name != "seed" for each in node.attribute):
-            node.attribute.append(onnx.helper.make_attribute("seed", 1.0))
+        is_seeded = any(each.name == "seed" for each in node.attribute)
+        if is_drawing(node.op_type, len(node.input)) and not is_seeded:
+            seed = 1 if node.op_type == "Dropout" else 1.0
+            node.attribute.append(onnx.helper.make_attribute("seed", seed))
     return model.SerializeToString()
 
 
-def is_drawing(op_type: str) -> bool:
+def is_drawing(op_type: str, input_count: int) -> bool:
+    if op_type == "Dropout":
+        return input_count == 3  # with a training mode
     return op_type.startswith(("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform"))
 
 
