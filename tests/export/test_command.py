@@ -95,3 +95,9 @@ def test_it_says_where_it_cannot_check(optimize):
 def test_without_onnx_runtime_it_checks_in_jaxgraph(optimize, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "Checked in jaxgraph" in optimize(heads(), "--dim", "s=3")[1]
+
+
+def test_a_training_dropout_draws_alike_in_both_models(optimize):
+    text = "g (float[n,64] x) => (float[n,64] y) { y = Dropout(x, ratio, on) }"
+    status, text = optimize(parse(text, ratio=np.float32(0.5), on=np.bool_(True)))
+    assert status == 0 and "Checked in ONNX Runtime" in text

@@ -93,10 +93,10 @@ def encoder():
     return parse(text, 11, split=ints(0, 0, 4, 4), merge=ints(0, 0, 16), **constants)
 
 
-def sentences(rows_may_be_empty=True):
+def sentences():
     for batch, length in (1, 1), (3, 5), (0, 4), (2, 0):
         mask = (floats(batch, length) > 0).astype(np.int64)
-        mask[:1] = not rows_may_be_empty
+        mask[:1] = 0
         mask[1:, :1] = 1
         yield {"x": floats(batch, length, 16), "mask": mask}
     yield {"x": floats(3, 2, 16), "mask": ints(1, 0)[None]}
@@ -113,6 +113,60 @@ def test_by_default_an_encoder_keeps_the_patterns_that_runtimes_look_for():
     assert op_counts(exported) == op_counts(encoder())
 
 
+def attention_with(inputs, masking, join="keys = Identity(kt)  values = Identity(vt)"):
+    """`masking` makes `masked` of `scores`."""
+    projections = "".join(
+        f"{p} = MatMul(x, w{p})  {p}s = Reshape({p}, split)  {p}t = Transpose<perm=[0,2,1,3]>({p}s) "
+        for p in "qkv"
+    )
+    text = f"""g (float[b,s,16] x, {inputs}) => (float[b,s,16] y) {{ {projections} {join}
+      turned = Transpose<perm=[0,1,3,2]>(keys)  scores = MatMul(qt, turned)  {masking}
+      p = Softmax<axis=3>(masked)  a = MatMul(p, values)  at = Transpose<perm=[0,2,1,3]>(a)
+      y = Reshape(at, merge) }}"""
+    numbers = {"lowest": np.finfo("f").min, "low": -1e4, "never": -np.inf, "nothing": 0}
+    constants = {name: np.float32(x) for name, x in numbers.items()}
+    constants |= {f"w{p}": floats(16, 16, seed=i) / 8 for i, p in enumerate("qkv")}
+    constants |= {name: np.int64(i) for i, name in enumerate(("zero", "one", "two"))}
+    shapes = {"split": ints(0, 0, 2, 8), "merge": ints(0, 0, -1), "middle": ints(1, 2)}
+    return parse(text, last=ints(1), **shapes, **constants)
+
+
+def overwriting(fill):
+    """As DistilBERT masks."""
+    masking = f"""padding = Equal(mask, zero)  row = Unsqueeze(padding, middle)
+      shape = Shape(scores)  all = Expand(row, shape)  masked = Where(all, {fill}, scores)"""
+    return attention_with("int64[b,s] mask", masking)
+
+
+def filled_sentences():
+    return [feed for feed in sentences() if feed["x"].size]
+
+
+@pytest.mark.parametrize(("fill", "count"), [("lowest", 1), ("low", 0)])
+def test_a_where_is_fused_if_its_fill_absorbs_the_scores(fill, count):
+    exported = exported_alike(overwriting(fill), filled_sentences(), 1e-4, runtime="onnxruntime")
+    assert op_counts(exported)["Attention"] == count
+
+
+def test_in_float16_a_row_that_is_hidden_whole_is_still_averaged():
+    options = {"runtime": "onnxruntime", "precision": "float16"}
+    exported = exported_alike(overwriting("lowest"), filled_sentences(), 3e-2, **options)
+    assert op_counts(exported)["MultiHeadAttention"] == 1
+
+
+def test_a_mask_that_reads_the_cache_does_not_wait_for_the_op_that_appends_to_it():
+    join = "keys = Concat<axis=2>(pk, kt)  values = Concat<axis=2>(pv, vt)"
+    masking = """old = Shape(pk)  new = Shape(keys)  past = Gather(old, two)  end = Gather(new, two)
+      columns = Range(zero, end, one)  queries = Range(past, end, one)
+      rows = Unsqueeze(queries, last)  earlier = LessOrEqual(columns, rows)
+      peak = ReduceMax<keepdims=0>(keys)  sane = Greater(peak, low)  seen = And(earlier, sane)
+      bias = Where(seen, nothing, never)  masked = Add(scores, bias)"""
+    model = attention_with("float[b,2,t,8] pk, float[b,2,t,8] pv", masking, join)
+    feed = {"x": floats(1, 2, 16), "pk": floats(1, 2, 3, 8), "pv": floats(1, 2, 3, 8, seed=1)}
+    exported = exported_alike(model, [feed], 1e-4, runtime="onnxruntime")
+    assert op_counts(exported)["Softmax"] == 0
+
+
 def weight_types(model, name):
     types = {each.name: each.data_type for each in model.graph.initializer}
     node = next(node for node in nodes_of(model) if node.name == name)
@@ -122,9 +176,8 @@ def weight_types(model, name):
 @pytest.mark.parametrize("runtime", [None, "onnxruntime"])
 def test_float16(runtime):
     options = {"precision": "float16", "keep_float32": ["out"], "runtime": runtime}
-    exported = exported_alike(encoder(), sentences(rows_may_be_empty=False), 3e-2, **options)
+    exported = exported_alike(encoder(), sentences(), 3e-2, **options)
     assert (weight_types(exported, "up"), weight_types(exported, "out")) == (["FLOAT16"], ["FLOAT"])
-    assert all(np.isfinite(oracle(exported, feed)["y"]).all() for feed in sentences())
 
 
 def test_bfloat16():

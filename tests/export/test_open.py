@@ -266,3 +266,32 @@ def test_bad_input_leaves_the_old_file(tmp_path, options, complaint):
     assert path.read_bytes() == b"old"
     with pytest.raises(jaxgraph.Error, match="cannot write"):
         model.to_onnx(tmp_path / "absent" / "out.onnx")
+
+
+def test_a_multiple_of_a_size_may_pass_the_limit_of_sizes():
+    text = """g (float[n] x) => (bool[1] small, int32[1] wrapped) { n = Shape(x)  k = Mul(n, factor)
+      small = Less(k, limit)  narrow = Cast<to=6>(k)  wrapped = Div(narrow, two) }"""
+    model = parse(text, factor=ints(10**9), limit=ints(3 * 10**9), two=np.int32([2]))
+    exported_alike(model, [{"x": floats(n)} for n in (0, 2, 3, 5)])
+
+
+def test_a_long_chain_of_open_slices():
+    """Each doubles the expression for the size."""
+    chain = " ".join(f"a{i + 1} = Slice(a{i}, one, end)" for i in range(60))
+    text = f"g (float[n] a0) => (int64[1] y) {{ {chain} y = Shape(a60) }}"
+    model = parse(text, one=ints(1), end=ints(2**63 - 1))
+    exported_alike(model, [{"a0": floats(n)} for n in (0, 1, 60, 65)])
+
+
+def test_a_constant_output_needs_no_node():
+    text = """g (float[n,4] x) => (float[4] w, float[4] again, int64[1] width) {
+      again = Identity(w)  width = Shape<start=1>(x) }"""
+    assert ops(exported_alike(parse(text, w=floats(4)), [{"x": floats(2, 4)}])) == ["Identity"]
+
+
+def test_an_older_opset_for_a_tensor_of_unknown_rank():
+    model = parse(
+        "g (float[n,m] x) => (float[] y, int64[?] shape) { y = Squeeze(x)  shape = Shape(y) }"
+    )
+    exported = exported_alike(model, [{"x": floats(1, 3)}, {"x": floats(2, 3)}], opset=13)
+    assert exported.opset_import[0].version == 13
