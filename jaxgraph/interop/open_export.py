@@ -102,6 +102,8 @@ class OpenExport:
             if isinstance(size, range):
                 raise Error(f"a file has no buckets: give {name!r} one size, or leave it open")
         sizes = self._compiler.interface.named_sizes(shapes, dims)  # type: ignore[arg-type]
+        for name in (name for name, size in sizes.items() if size >= 2**63):
+            raise Error(f"the size of {name!r} is more than ONNX can hold")
         return {name: int(size) for name, size in sizes.items()}
 
     @collector_paused()

@@ -76,7 +76,7 @@ def transpose_as_reshape(b: Builder, root: Node) -> Outcome:
 
 @rule(Uncrowded("transpose", Op("reshape", Op("transpose", "x", name="first"), name="split")))
 def transposes_around_split(b: Builder, root: Node, split: Node, first: Node, x: Value) -> Outcome:
-    """transpose(reshape(transpose(x))) -> transpose(reshape(x)), if the reshape only splits axes."""
+    """transpose(reshape(transpose(x))) -> transpose(reshape(x)), if the reshape splits axes."""
     sizes = split.output.shape
     if (groups := _split_axes(first.output.shape, sizes)) is None:
         return None

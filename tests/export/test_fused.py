@@ -116,7 +116,8 @@ def test_by_default_an_encoder_keeps_the_patterns_that_runtimes_look_for():
 def attention_with(inputs, masking, join="keys = Identity(kt)  values = Identity(vt)"):
     """`masking` makes `masked` of `scores`."""
     projections = "".join(
-        f"{p} = MatMul(x, w{p})  {p}s = Reshape({p}, split)  {p}t = Transpose<perm=[0,2,1,3]>({p}s) "
+        f"""{p} = MatMul(x, w{p})  {p}s = Reshape({p}, split)
+        {p}t = Transpose<perm=[0,2,1,3]>({p}s) """
         for p in "qkv"
     )
     text = f"""g (float[b,s,16] x, {inputs}) => (float[b,s,16] y) {{ {projections} {join}

@@ -250,6 +250,7 @@ def test_the_file_is_the_message(tmp_path):
         ({"dims": {"n": range(4)}}, "one size"),
         ({"dims": {"n": -1}}, "whole number"),
         ({"opset": 10}, "Det.*opset 10"),
+        ({"dims": {"n": 2**70}}, "more than ONNX can hold"),
         ({"opset": 1000}, "opset must be"),
         ({"opset": "23"}, "opset must be"),
         ({"runtime": "tensorrt"}, "runtime must be"),
