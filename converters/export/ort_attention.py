@@ -18,10 +18,16 @@ from jaxgraph.converters.export.attention import (
     full_mask,
     heads_merged,
     heads_split,
+    is_said_by_bias,
     merged_type,
     without_nans,
 )
-from jaxgraph.converters.export.masks import before_slice, is_causal
+from jaxgraph.converters.export.masks import (
+    before_expansion,
+    before_slice,
+    hides_with_infinity,
+    is_causal,
+)
 from jaxgraph.converters.export.ort_layers import MICROSOFT, ONNX_RUNTIME, has_kernels, without_bias
 from jaxgraph.converters.export.registry import Emitter, exports, sizes_as_named
 from jaxgraph.ir.constants import Constant, Literal, Recipe
@@ -33,6 +39,7 @@ from jaxgraph.ops.attention import factor_for_queries
 from jaxgraph.ops.registry import result_types
 
 _HEAD_SIZE_STEP = 8  # GroupQueryAttention takes only its multiples
+_ROUNDS_SCORES_AWAY = -(2.0**27)  # float32 has steps of 16 below it
 
 
 @exports("attention", runtime=ONNX_RUNTIME)
@@ -50,13 +57,18 @@ def attention(
     zero_nan_rows: bool = False,
     query_scale: float = 1.0,
 ) -> Value | None:
-    is_plain = visible is None and not softcap and not zero_masked_rows and scale > 0
+    is_plain = is_said_by_bias(e, q, visible) and not softcap and not zero_masked_rows and scale > 0
     fixed = (*q.shape[1::2], *k.shape[1::2], v.shape[3])
     if not is_plain or not has_kernels(q, bias) or any(map(is_open, fixed)):
         return None
     early = factor_for_queries(query_scale, q.dtype)
     scale, bias = float(scale / early), bias and _shared(e, bias)
-    if (y := _with_projections(e, q, k, v, bias, scale, early)) is None:
+    is_narrowed = e.target.precision == "float16" and q.dtype == np.float32
+    y: Value | None
+    if is_narrowed and bias and not hides_with_infinity(bias):
+        rows, bias = _for_float16(e, q, bias)
+        y = _multi_head(e, rows if early == 1 else e.mul(rows, early), k, v, bias, scale)
+    elif (y := _with_projections(e, q, k, v, bias, scale, early)) is None:
         rows = heads_merged(e, q)
         rows = rows if early == 1 else e.mul(rows, early)
         y = _with_cache(e, rows, k, v, bias, scale) or _multi_head(e, rows, k, v, bias, scale)
@@ -64,16 +76,33 @@ def attention(
 
 
 def _shared(e: Emitter, bias: Value) -> Value:
-    """Without the slice by which each layer cuts the mask to the length that it already has."""
+    """Without the steps by which each layer fits the mask to its scores, as the op does that."""
     with sizes_as_named(e.graph):
         if (choice := bias.producer) is None or choice.op != "where":
             return before_slice(bias)
-        condition = before_slice(choice.inputs[0])
+        condition = before_expansion(before_slice(choice.inputs[0]))
     return (
         bias
         if condition is choice.inputs[0]
         else e.where(condition, *choice.inputs[1:], like=choice)
     )
+
+
+def _for_float16(e: Emitter, q: Value, bias: Value) -> tuple[Value, Value]:
+    """The queries, with their heads merged, and a bias whose highest in each row is 0.
+
+    In a row that is hidden whole, a float32 mask rounds the scores away, and the values are
+    averaged. No float16 mask is large enough for that, so the query becomes zeros.
+    """
+    bias = e.reshaped(bias, (1,) * (4 - bias.rank) + bias.shape)
+    highest = e.reduce_max(bias, axes=[3], keepdims=True)
+    is_hidden = e.less(highest, _ROUNDS_SCORES_AWAY)
+    batch, heads, length, _ = is_hidden.shape
+    if same(heads, 1):
+        rows = e.where(e.reshape(is_hidden, shape=(batch, length, 1)), 0, heads_merged(e, q))
+    else:
+        rows = heads_merged(e, e.where(is_hidden, 0, q))
+    return rows, e.sub(bias, highest)
 
 
 def _with_projections(
@@ -157,6 +186,8 @@ def _with_cache(
     facts, (batch, length, _) = e.graph._dimensions, rows.shape
     if bias is None or len(parts) != 4 or k is v or not isinstance(facts, Facts):
         return None
+    if _feeds_otherwise((k, v), e.root):  # the op's own results cannot be its operands
+        return None
     past_k, new_k, past_v, new_v = parts
     with sizes_as_named(e.graph):
         # One layer's length stands for all, so that the layers share what follows from it.
@@ -194,6 +225,17 @@ def _with_cache(
         y, *present = e.node("if", [is_served, *operands], attrs, types, bodies=branches).outputs
     e.also_replaced.update(zip((k, v), present, strict=True))
     return y
+
+
+def _feeds_otherwise(caches: Sequence[Value], attention: Node) -> bool:
+    """Whether the attention depends on them through another node too, as a mask of the keys may."""
+    pending = [user for cache in caches for user in cache.users if user is not attention]
+    seen = set(pending)
+    while pending:
+        later = {user for value in pending.pop().outputs for user in value.users} - seen
+        seen |= later
+        pending += later
+    return attention in seen
 
 
 def _group_query(

@@ -33,6 +33,7 @@ from jaxgraph.interop.onnx_export import (
     set_small_aside,
     whole_ledger,
 )
+from jaxgraph.interop.peepholes import without_peepholes
 from jaxgraph.ir.dims import is_open
 from jaxgraph.ir.graph import Graph
 from jaxgraph.ir.ledger import Application
@@ -65,6 +66,7 @@ class OpenExport:
         if runtime not in (None, ONNX_RUNTIME):
             raise Error(f"the runtime must be None or {ONNX_RUNTIME!r}, not {runtime!r}")
         self._compiler, self._source = compiler, compiler.source
+        options, self._peepholes = without_peepholes(options)
         self._options = compiler.options({**options, "target": "cpu"})
         nodes = [*walk(self._source.graph.nodes), *self._source.calls.values()]
         require_matches(self._options.keep_float32, (node.id for node in nodes))
@@ -101,6 +103,8 @@ class OpenExport:
             if isinstance(size, range):
                 raise Error(f"a file has no buckets: give {name!r} one size, or leave it open")
         sizes = self._compiler.interface.named_sizes(shapes, dims)  # type: ignore[arg-type]
+        for name in (name for name, size in sizes.items() if size >= 2**63):
+            raise Error(f"the size of {name!r} is more than ONNX can hold")
         return {name: int(size) for name, size in sizes.items()}
 
     @collector_paused()
@@ -145,11 +149,11 @@ class OpenExport:
     ) -> None:
         context, ledger = self._options.rule_context("to_onnx"), graph.ledger
         weights = Weights(graph)
-        target = Target(self.opset, self.runtime, weights)
+        target = Target(self.opset, self.runtime, weights, self.precision)
         rules, selection = ExportRules(target, weights), self._options.rules
         with _all_as_written(graph):
             driver.apply(graph, rules.passes(selection, context), context, stop_after)
-            self.applications, self.lacks_fused_ops = [*ledger.applications], rules.lacks_fused_ops
+            self.lacks_fused_ops = rules.lacks_fused_ops
             may_absorb = selection.built_in and stop_after != 0
             count = len(ledger.applications)
             translate(graph, target, FUSED, may_absorb)
@@ -165,6 +169,9 @@ class OpenExport:
             if self.runtime:
                 fuse_quantized_products(graph, target)
             del ledger.applications[count:]
+            peepholes = self._peepholes if selection.built_in else ()
+            driver.apply(graph, [list(map(rules.guarded, peepholes))], context, stop_after)
+            self.applications = [*ledger.applications]
             if self.precision in HALF_TYPES and not is_plain:
                 keeps = functools.partial(is_kept, context=context)
                 to_half(graph, target, context.half_type, keeps)
@@ -187,18 +194,20 @@ class OpenExport:
         infos = [each for each in model.graph.value_info if each.name in foreign]
         del model.graph.value_info[:]
         model.graph.value_info.extend(infos)
-        read = {name for node in nodes for name in node.input}
+        read = {*source.graph.outputs, *(name for node in nodes for name in node.input)}
         writer.constants = {x: name for x, name in writer.constants.items() if name in read}
         weights = set_small_aside(model, writer, self._defaults)
         if self.opset < opset_versions(source.header.opset_import).get("", 0):
-            require_valid(model, weights)  # an older opset may lack a type
+            require_valid(model, weights, types_only=True)  # an older opset may lack a type
         return WrittenModel(model, weights)
 
     def _write_graph(self, writer: Writer, graph: Graph, into: onnx.GraphProto) -> None:
         writer.names.update(zip(graph.inputs, (each.name for each in into.input), strict=True))
         results = dict(zip(self._source.graph.outputs, graph.outputs, strict=True))
         for name, value in results.items():
-            if value.producer is not None and not value.producer.is_constant:
+            if value.constant is not None:
+                writer.constants.setdefault(value.constant, name)
+            elif value.producer is not None:
                 writer.names.setdefault(value, name)
         writer.write(graph, into)
         producers = self._source.producers()
