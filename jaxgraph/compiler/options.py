@@ -62,7 +62,7 @@ class Options:
         if not (precision is None or (isinstance(precision, str) and precision in _PRECISIONS)):
             choices, near = ", ".join(map(repr, _PRECISIONS)), did_you_mean(precision, _PRECISIONS)
             raise Error(f"the precision {precision!r} is not one of {choices}.{near}")
-        keep = checked_node_patterns(keep_float32)
+        keep = checked_names(keep_float32, "keep_float32")
         if not isinstance(seed, int | None):
             raise Error(f"the seed must be an integer, not {seed!r}")
         patterns = () if shardings is None else checked_patterns(shardings)
@@ -75,7 +75,7 @@ class Options:
             resolved, partitioning = targets.resolve(target), None
         selection = Selection(
             bool(optimize),
-            (disable,) if isinstance(disable, str) else tuple(disable),
+            checked_names(disable, "disable", "the names of rules"),
             tuple(rules) if isinstance(rules, Iterable) else (rules,),
         )
         if dump_passes and dump_to is None:
@@ -115,10 +115,12 @@ class Options:
         return self.partitioning is not None and self.partitioning.mesh.is_multi_process
 
 
-def checked_node_patterns(given: Iterable[str], option: str = "keep_float32") -> tuple[str, ...]:
+def checked_names(
+    given: Iterable[str], option: str, what: str = "node ids or globs"
+) -> tuple[str, ...]:
     patterns = (
         tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     )
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise Error(f"{option} takes node ids or globs, not {given!r}")
+        raise Error(f"{option} takes {what}, not {given!r}")
     return patterns

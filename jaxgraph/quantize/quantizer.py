@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgraph.compiler import examples
 from jaxgraph.compiler.driver import Compiler
-from jaxgraph.compiler.options import checked_node_patterns
+from jaxgraph.compiler.options import checked_names
 from jaxgraph.converters.reading.source import walk, with_subgraphs
 from jaxgraph.converters.reading.tensors import opset_versions
 from jaxgraph.errors import Error, did_you_mean
@@ -42,7 +42,7 @@ def quantize(
     max_error: float | None,
     keep_float: Iterable[str],
 ) -> tuple[Compiler, Quantization]:
-    patterns = checked_node_patterns(keep_float, "keep_float")
+    patterns = checked_names(keep_float, "keep_float")
     _check(compiler, weights, activations, max_error, calibration is not None, patterns)
     with contextlib.ExitStack() as stack:
         spools = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
