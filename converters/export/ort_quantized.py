@@ -31,6 +31,25 @@ def fuse_quantized_products(graph: Graph, target: Target) -> None:
                     replace(e, {node.output: y}, rule="export")
 
 
+def part_quantized_products_in_bodies(graph: Graph, target: Target) -> None:
+    """Puts a Reshape that changes nothing between a body's product and its DequantizeLinear.
+
+    ONNX Runtime would try to fuse the two, and refuse the file since the codes are not the body's.
+    """
+    for node in list(graph.walk()):
+        if node.graph is graph or not (node.outputs and kept(node.outputs[0], "MatMul", "Gemm")):
+            continue
+        x, matrix, *bias = node.inputs
+        dequantize = kept(matrix, "DequantizeLinear")
+        if dequantize and dequantize.inputs[0].constant and not kept(x, "DequantizeLinear"):
+            with sizes_as_written(node.graph):
+                e = Emitter(node, target)
+                parted = e.onnx("Reshape", matrix, matrix.shape, result=matrix.type)
+                op_type = node.attrs["call"].proto.op_type
+                y = e.onnx(op_type, x, parted, *bias, **_attributes(node))
+                replace(e, {node.output: y}, rule="export")
+
+
 def _attributes(node: Node) -> dict[str, Any]:
     return {x.name: helper.get_attribute_value(x) for x in node.attrs["call"].proto.attribute}
 

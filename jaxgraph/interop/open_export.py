@@ -14,7 +14,10 @@ from jaxgraph.compiler.driver import Compiler
 from jaxgraph.converters.export.half import to_half
 from jaxgraph.converters.export.open_import import FIRST_BROADCASTING_OPSET, OpenImport
 from jaxgraph.converters.export.ort_layers import ONNX_RUNTIME
-from jaxgraph.converters.export.ort_quantized import fuse_quantized_products
+from jaxgraph.converters.export.ort_quantized import (
+    fuse_quantized_products,
+    part_quantized_products_in_bodies,
+)
 from jaxgraph.converters.export.registry import OLDEST_OPSET, Target, sizes_as_written, translate
 from jaxgraph.converters.export.saving import WrittenModel
 from jaxgraph.converters.export.sizes import write_sizes
@@ -164,6 +167,7 @@ class OpenExport:
                 write_sizes(each, target, own_outputs.get(each, len(each.outputs)))
             if self.runtime:
                 fuse_quantized_products(graph, target)
+            part_quantized_products_in_bodies(graph, target)
             del ledger.applications[count:]
             if self.precision in HALF_TYPES and not is_plain:
                 keeps = functools.partial(is_kept, context=context)

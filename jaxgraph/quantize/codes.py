@@ -48,43 +48,38 @@ def solved(
     activations: str | None,
     seen: Channels | None,
     smoothing: np.ndarray | None = None,
-    bias_steps: np.ndarray | None = None,
+    bias_steps: np.ndarray | float = 0.0,
 ) -> Codes:
-    """`bias_steps` is a convolution's bias over its input's scale."""
-    matrix = np.ascontiguousarray(weight.matrix, np.float32)
+    """`bias_steps` is the size of a convolution's bias over its input's scale."""
+    matrix, dtype = np.ascontiguousarray(weight.matrix, np.float32), weight.matrix.dtype
     smoothed = matrix if smoothing is None else matrix * smoothing
     # Runtimes gather only int8, and have 4-bit kernels only for matrix products.
     if weight.kind == "table" or (weight.kind, type) == ("conv", "int4"):
         type = "int8"
     method, zeros = "nearest" if smoothing is None else "smoothed", None
     if type == "int8":
-        least = 0.0 if bias_steps is None else np.abs(bias_steps) / _LARGEST_BIAS
-        is_by_row = activations == "int8" and weight.kind != "conv"
-        codes, scales = solvers.int8(smoothed, least, is_by_row and _has_product(weight))
+        is_by_row = activations == "int8" and any(x.kind == "product" for x in weight.sites)
+        codes, scales = solvers.int8(smoothed, dtype, bias_steps / _LARGEST_BIAS, is_by_row)
     elif type == "float8":
-        codes, scales = solvers.float8(smoothed)
+        codes, scales = solvers.float8(smoothed, dtype)
     else:
-        hessian = None if seen is None else seen.hessian
+        hessian = seen.hessian if seen and seen.has_usable_hessian else None
         if hessian is not None:
             method = "GPTQ" if smoothing is None else "smoothed, GPTQ"
             hessian = hessian if smoothing is None else hessian / np.outer(smoothing, smoothing)
-        codes, scales, found = solvers.int4(smoothed, hessian)
+        codes, scales, found = solvers.int4(smoothed, dtype, hessian)
         zeros = np.array(found)
-    stored = np.array(scales).astype(weight.matrix.dtype)
+    stored = np.array(scales).astype(dtype)
     result = Codes(type, np.array(codes), stored, zeros, method, smoothing)
     result.error = _error(matrix, result, activations, seen)
     return result
-
-
-def _has_product(weight: Weight) -> bool:
-    return any(site.kind == "product" for site in weight.sites)
 
 
 def _error(
     matrix: np.ndarray, codes: Codes, activations: str | None, seen: Channels | None
 ) -> float:
     """Of the product on some rows that calibration saw, or without those of the weight itself."""
-    if seen is None or not len(seen.rows):
+    if seen is None or not seen.rows.any():
         return relative_error(codes.dequantized(), matrix)
     rows = seen.rows if codes.smoothing is None else seen.rows / codes.smoothing
     if activations:
@@ -98,5 +93,7 @@ def _error(
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    difference, size = (float(np.linalg.norm(x.ravel())) for x in (actual - expected, expected))
+    flat = (x.ravel() for x in (actual - expected, expected))
+    # In float64, which the squares cannot overflow, but without a copy in that type.
+    difference, size = (math.sqrt(np.einsum("i,i", x, x, dtype=np.float64)) for x in flat)
     return difference / size if size else math.inf if difference else 0.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -113,10 +114,10 @@ def _solve(
     if seen and plan.activations == "int8" and siblings[0].matrix.dtype == np.float32:
         smoothing = solvers.smoothing(seen.peaks, [each.matrix for each in siblings])
     for weight in siblings:
-        site = weight.sites[-1]
-        activations = plan.activations_of(weight, site.kind, site.data)
-        grid = plan.grids[site.data] if activations and site.kind == "conv" else None
-        bias = constants.get(site.node.input[-1]) if len(site.node.input) > 2 else None
-        steps = bias / grid.scale if grid and bias is not None else None
+        served = [x for x in weight.sites if plan.activations_of(weight, x.kind, x.data)]
+        activations = plan.activations if served else None
+        static = [(x, plan.grids[x.data]) for x in served if x.kind == "conv"]
+        biases = (np.abs(constants.get(x.bias, 0)) / grid.scale for x, grid in static)
+        steps = functools.reduce(np.maximum, biases, np.zeros(len(weight.matrix), np.float32))
         plan.codes[weight] = codes = solved(weight, type, activations, seen, smoothing, steps)
-        codes.error = math.hypot(codes.error, grid.error if grid else 0)
+        codes.error = math.hypot(codes.error, max((grid.error for _, grid in static), default=0))

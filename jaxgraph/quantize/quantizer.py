@@ -8,6 +8,7 @@ import numbers
 import tempfile
 from collections.abc import Iterable, Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph.compiler import examples
@@ -31,6 +32,10 @@ from jaxgraph.rewrites.targets.precision import is_named, require_matches
 _WEIGHTS, _ACTIVATIONS = ("int8", "int4", "float8"), ("int8", "float8")
 _BY_CHANNEL_OPSET, _SMALL_TYPES_OPSET = 13, 21
 _QUANTIZED_OPS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "Bnb4", "QGemm")
+_NO_WEIGHT = (
+    "it has no constant float weight of 32 elements or more that is a Conv's kernel, "
+    "a Gather's table, or a matrix on the right of a MatMul or a Gemm"
+)
 _FEW_CONVOLUTIONS = 0.1  # of the weights, as in a transformer's stem
 
 
@@ -97,7 +102,8 @@ def _check(
             raise Error(f"max_error must be a positive number, not {max_error!r}")
         if not has_data:
             raise Error("max_error needs calibration data to measure the error on")
-    nodes = [*walk(compiler.source.graph.nodes), *compiler.source.calls.values()]
+    calls = (x for x in compiler.source.calls.values() if x.domain in ("", "com.microsoft"))
+    nodes = [*walk(compiler.source.graph.nodes), *calls]  # a local function may have any name
     if node := next((x for x in nodes if any(op in x.op_type for op in _QUANTIZED_OPS)), None):
         raise Error(f"the model is already quantized: it has the {node}")
     require_matches(patterns, compiler.source.origins(), "keep_float")
@@ -120,15 +126,11 @@ def _chosen(compiler: Compiler, weights: list[Weight], patterns: tuple[str, ...]
             weight.obstacle = "keep_float"
         elif not np.isfinite(weight.matrix).all():
             weight.obstacle = "its weight is not finite"
+        elif np.abs(weight.matrix).max() > jnp.finfo(weight.matrix.dtype).max / 2:
+            weight.obstacle = "its weight could overflow when rounded"
     if not (chosen := [weight for weight in weights if not weight.obstacle]):
         reasons = ", ".join(dict.fromkeys(each.obstacle for each in weights))
-        raise Error(
-            "the model has nothing to quantize: "
-            + (
-                reasons
-                or "no MatMul, Gemm, Conv or Gather reads a float weight of 32 elements or more"
-            )
-        )
+        raise Error(f"the model has nothing to quantize: {reasons or _NO_WEIGHT}")
     return chosen
 
 

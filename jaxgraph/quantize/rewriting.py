@@ -153,12 +153,14 @@ class _Writer:
         matrix = self._dequantized(weight, codes)
         if site.is_turned != (weight.kind != "product"):
             matrix = e.add("Transpose", matrix, perm=[1, 0])
+        if site.turns_data:
+            x = e.once((x, "turned"), lambda: e.add("Transpose", site.data, perm=[1, 0]))
         if activations:
             x, peak = self._by_row(x, codes.smoothing, activations)
             after.append(("Mul", peak))
         if (alpha := attrs.get("alpha", 1)) != 1:
             after.append(("Mul", np.array(alpha, dtype)))
-        if (bias := [*site.node.input, ""][2]) and (beta := attrs.get("beta", 1)):
+        if (bias := site.bias) and (beta := attrs.get("beta", 1)):
             after.append(("Add", bias if beta == 1 else e.add("Mul", bias, np.array(beta, dtype))))
         y = e.add("MatMul", x, matrix, output="" if after else output, name=name)
         for remaining, (op_type, operand) in enumerate(after, 1 - len(after)):
@@ -187,12 +189,20 @@ class _Writer:
         if is_static:
             grid = self.results.get(x) or self._plan.grids[x]
             if x not in self.results:
-                x = e.once(x, lambda: self.rounded(site.data, grid.scale, grid.zero))
+                x = e.once(x, lambda: self._rounded_input(site.data, grid))
             is_constant = all(each in self._constants for each in filter(None, bias))
             if is_constant and codes.type == self._plan.activations == "int8":
                 bias = [self._integer_bias(site, weight, codes, grid)]
         kernel = self._dequantized(weight, codes)
         e.add("Conv", x, kernel, *bias, output=output, name=name, **attributes(site.node))
+
+    def _rounded_input(self, x: str, grid: Grid) -> str:
+        if grid.zero.dtype != solvers.FLOAT8:
+            return self.rounded(x, grid.scale, grid.zero)
+        # ONNX Runtime drops a Relu that a QuantizeLinear to float8 reads, so a division parts them.
+        e, scale = self.e, np.asarray(grid.scale)
+        codes = e.add("QuantizeLinear", e.add("Div", x, scale), np.ones((), np.float32), grid.zero)
+        return e.add("DequantizeLinear", codes, scale, grid.zero)
 
     def _integer_bias(self, site: Site, weight: Weight, codes: Codes, grid: Grid) -> str:
         """Less the shift that the rounded kernel would give the mean of each channel."""
@@ -203,7 +213,7 @@ class _Writer:
         )
         means = np.broadcast_to(self._plan.grids[site.data].means, groups * channels)
         shift = np.einsum("gfct,gc->gf", errors, means.reshape(groups, channels)).ravel()
-        bias = self._constants.get([*site.node.input, ""][2], 0) - shift.astype(np.float64)
+        bias = self._constants.get(site.bias, 0) - shift.astype(np.float64)
         scales = codes.scales * grid.scale
         steps = np.clip(np.rint(bias / scales), -(2**31), 2**31 - 1).astype(np.int32)
         return self.e.add("DequantizeLinear", steps, scales, axis=0)

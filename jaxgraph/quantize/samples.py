@@ -74,7 +74,7 @@ def _labelled(calibration: Calibration) -> Iterator[tuple[str, Any]]:
         yield from ((f"the calibration sample {file}", archive.read(file)) for file in files)
     elif isinstance(calibration, Mapping):
         yield "the calibration sample", calibration
-    elif isinstance(calibration, Iterable):
+    elif isinstance(calibration, Iterable) and getattr(calibration, "shape", None) != ():
         yield from ((f"calibration sample {i}", each) for i, each in enumerate(calibration))
     else:
         raise Error(

@@ -45,6 +45,15 @@ class Site:
         """The tensor that meets the weight: activations, or a table's indices."""
         return self.node.input[self.kind == "table"]
 
+    @property
+    def turns_data(self) -> bool:
+        return bool(attributes(self.node).get("transA"))
+
+    @property
+    def bias(self) -> str:
+        """Empty if it has none."""
+        return [*self.node.input, ""][2]
+
 
 @dataclasses.dataclass(eq=False)
 class Weight:
@@ -66,7 +75,8 @@ class Weight:
     def only_data(self) -> str | None:
         """The one tensor that it is multiplied with, if calibration can see that."""
         (site, *others) = self.sites
-        return None if others or site.is_in_body or site.kind == "table" else site.data
+        is_hidden = site.is_in_body or site.turns_data or site.kind == "table"
+        return None if others or is_hidden else site.data
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -124,7 +134,7 @@ def _uses(node: onnx.NodeProto, constants: Mapping[str, Any]) -> Iterator[tuple[
         yield "table", node.input[0], False
     elif node.op_type == "Conv" and is_computed:
         yield "conv", node.input[1], False
-    elif node.op_type in ("Gemm", "MatMul") and is_computed and not attrs.get("transA"):
+    elif node.op_type in ("Gemm", "MatMul") and is_computed:
         yield "product", node.input[1], not attrs.get("transB")
 
 

@@ -1,4 +1,7 @@
-"""From a float matrix, with a row for each channel, to its codes and scales. All run in JAX."""
+"""From a float matrix, with a row for each channel, to its codes and scales. All run in JAX.
+
+`dtype` is the type in which the scales will be stored.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +25,10 @@ _PANEL = 64  # columns that GPTQ rounds between two large updates
 _TINY = 1e-30
 
 
-@functools.partial(jax.jit, static_argnames="spares_pairs")
-def int8(matrix: Array, least_scale: Array | float, spares_pairs: bool) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnames=("dtype", "spares_pairs"))
+def int8(
+    matrix: Array, dtype: np.dtype, least_scale: Array | float, spares_pairs: bool
+) -> tuple[Array, Array]:
     """`spares_pairs` keeps the sum of two neighbouring codes within 128.
 
     A CPU without VNNI adds their products with two bytes in 16 bits, and would saturate.
@@ -32,37 +37,36 @@ def int8(matrix: Array, least_scale: Array | float, spares_pairs: bool) -> tuple
     if spares_pairs:
         pairs = _padded(matrix, 2).reshape(len(matrix), -1, 2)
         scales = jnp.maximum(scales, jnp.abs(pairs.sum(2)).max(1) / 127)
-    scales = _nonzero(jnp.maximum(scales, least_scale))
+    scales = _storable(jnp.maximum(scales, least_scale), dtype)
     return jnp.rint(matrix / scales[:, None]).astype(np.int8), scales
 
 
-@jax.jit
-def float8(matrix: Array) -> tuple[Array, Array]:
-    scales = _nonzero(jnp.abs(matrix).max(1) / LARGEST_FLOAT8)
-    return jnp.clip(matrix / scales[:, None], -LARGEST_FLOAT8, LARGEST_FLOAT8).astype(
-        FLOAT8
-    ), scales
+@functools.partial(jax.jit, static_argnames="dtype")
+def float8(matrix: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    scales = _storable(jnp.abs(matrix).max(1) / LARGEST_FLOAT8, dtype)
+    steps = jnp.clip(matrix / scales[:, None], -LARGEST_FLOAT8, LARGEST_FLOAT8)
+    return steps.astype(FLOAT8), scales
 
 
-@jax.jit
-def int4(matrix: Array, hessian: Array | None) -> tuple[Array, Array, Array]:
+@functools.partial(jax.jit, static_argnames="dtype")
+def int4(matrix: Array, dtype: np.dtype, hessian: Array | None) -> tuple[Array, Array, Array]:
     """Unsigned codes, and a scale and a zero point for each block. With a Hessian, by GPTQ."""
     depth = matrix.shape[1]
     importance = jnp.ones(depth) if hessian is None else _damped(hessian).diagonal()
-    scales, zeros = _grids(matrix, importance)
+    scales, zeros = _grids(matrix, dtype, importance)
     wide = [jnp.repeat(each, BLOCK, 1)[:, :depth] for each in (scales, zeros)]
     codes = _nearest(matrix, *wide) if hessian is None else _gptq(matrix, _damped(hessian), *wide)
     return codes.astype(np.uint8), scales, zeros.astype(np.uint8)
 
 
-def _grids(matrix: Array, importance: Array) -> tuple[Array, Array]:
+def _grids(matrix: Array, dtype: np.dtype, importance: Array) -> tuple[Array, Array]:
     """For each block, the range at which rounding to nearest has the least weighted error."""
     blocks = _padded(matrix, BLOCK).reshape(len(matrix), -1, BLOCK)
     weights = _padded(importance[None], BLOCK).reshape(-1, BLOCK)
     low, high = blocks.min(2, initial=0, keepdims=True), blocks.max(2, initial=0, keepdims=True)
 
     def tried(shrink: Array) -> tuple[Array, Array, Array]:
-        scale = _nonzero((high - low) * shrink / 15)
+        scale = _storable((high - low) * shrink / 15, dtype)
         zero = jnp.clip(jnp.rint(7.5 - (high + low) / 2 / scale), 0, 15)
         error = jnp.square((_nearest(blocks, scale, zero) - zero) * scale - blocks) * weights
         return error.sum(2), scale[..., 0], zero[..., 0]
@@ -123,6 +127,16 @@ def _damped(hessian: Array) -> Array:
 
 def _nearest(x: Array, scale: Array, zero: Array) -> Array:
     return jnp.clip(jnp.rint(x / scale) + zero, 0, 15)
+
+
+def _storable(scales: Array, dtype: np.dtype) -> Array:
+    """Rounded up to the type that holds them, so that the codes are made for the stored scales."""
+    scales = _nonzero(scales)
+    if dtype == np.float32:
+        return scales
+    info = jnp.finfo(dtype)
+    exponent = jnp.maximum(jnp.frexp(scales)[1] - 1, info.minexp) - info.nmant
+    return jnp.ldexp(jnp.ceil(jnp.ldexp(scales, -exponent)), exponent)
 
 
 def _nonzero(scales: Array) -> Array:

@@ -7,17 +7,19 @@ the scales run on from a convolution through its activation, and through sums an
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from jaxgraph.quantize import solvers
-from jaxgraph.quantize.sites import Weight
+from jaxgraph.quantize.sites import Weight, attributes
 from jaxgraph.quantize.statistics import Distribution
 
 _FOLLOWERS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool")
+# ONNX Runtime carries a tensor's scale on through these.
+_CARRIERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _FLOAT8_ERROR = 0.027  # of rounding to 3 bits of mantissa
 
 
@@ -32,7 +34,7 @@ class Grid(NamedTuple):
         if type == "int8":
             scale, zero, error = seen.uint8_grid()
             return cls(scale, np.array(zero), error, seen.channel_means)
-        scale = np.float32(max(seen.high, -seen.low) / solvers.LARGEST_FLOAT8 or 1)
+        scale = np.float32((max(seen.high, -seen.low) or 1) / solvers.LARGEST_FLOAT8)
         return cls(scale, np.zeros((), solvers.FLOAT8), _FLOAT8_ERROR, seen.channel_means)
 
 
@@ -52,10 +54,25 @@ def static_tensors(graph: onnx.GraphProto, weights: Iterable[Weight]) -> dict[st
             found.setdefault(node.input[0], None)
         elif not (follows and all(found.get(name) for name in node.input)):
             continue
-        result = node.output[0]
+        result, keeps_range = node.output[0], node.op_type == "MaxPool"
         match readers[result]:
             case [only] if only.op_type in ("Clip", "Relu") and result not in outputs:
-                result = only.output[0]
-        if result not in outputs:
-            found[result] = found[node.input[0]] if node.op_type == "MaxPool" else result
+                result, keeps_range = only.output[0], keeps_range and only.op_type == "Relu"
+        if result not in outputs and not _must_stay_float(result, readers):
+            found[result] = found[node.input[0]] if keeps_range else result
     return found
+
+
+def _must_stay_float(name: str, readers: Mapping[str, list[onnx.NodeProto]]) -> bool:
+    return any(
+        _must_stay_float(x.output[0], readers) if x.op_type in _CARRIERS else _needs_float_input(x)
+        for x in readers.get(name, ())
+    )
+
+
+def _needs_float_input(node: onnx.NodeProto) -> bool:
+    """ONNX Runtime's integer AveragePool has no dilations, and miscounts a window past the pads."""
+    if node.op_type != "AveragePool":
+        return False
+    attrs = attributes(node)
+    return "dilations" in attrs or bool(attrs.get("ceil_mode") and attrs.get("count_include_pad"))

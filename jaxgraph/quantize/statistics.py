@@ -11,6 +11,7 @@ import numpy as np
 
 _ROWS_KEPT, _ROWS_FROM_EACH = 256, 64
 _ELEMENTS_FROM_EACH = 1 << 16
+_LARGEST_TRACE = 1e30  # which leaves room for smoothing
 # A bin is the upper bits of a float32, so the histogram needs no range beforehand.
 _BIN_SHIFT = 17
 _BIN_MIDDLES = (np.arange(1 << 32 - _BIN_SHIFT, dtype=np.uint32) * 2 + 1 << _BIN_SHIFT - 1).view(
@@ -38,6 +39,11 @@ class Channels:
         chosen = rows[:: -(-len(rows) // _ROWS_FROM_EACH)]
         self.rows = np.concatenate([self.rows, chosen])[-_ROWS_KEPT:].copy()
         self.peaks.block_until_ready()  # or samples would pile up in the queue
+
+    @property
+    def has_usable_hessian(self) -> bool:
+        """Not if the input was dead, or so large that its squares overflowed."""
+        return self.hessian is not None and 0 < float(jnp.trace(self.hessian)) < _LARGEST_TRACE
 
 
 @functools.partial(jax.jit, donate_argnums=1)
