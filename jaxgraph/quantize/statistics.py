@@ -92,6 +92,6 @@ class Distribution:
         steps = (self.high - self.low) * _SHARES_TRIED / 255
         errors = _CLIPPING_PENALTY * np.square(clipped) @ counts + steps**2 / 12 * counts.sum()
         best = int(errors.argmin())
-        scale = np.float32(steps[best]).clip(np.finfo(np.float32).smallest_normal)
+        scale = np.float32(max(float(steps[best]), float(np.finfo(np.float32).smallest_normal)))
         zero = np.uint8(round(-self.low / (self.high - self.low) * 255))
         return scale, zero, math.sqrt(errors[best] / (np.square(values) @ counts or 1))
