@@ -11,6 +11,7 @@ import numpy as np
 
 _ROWS_KEPT, _ROWS_FROM_EACH = 256, 64
 _ELEMENTS_FROM_EACH = 1 << 16
+_LARGEST_TRACE = 1e30  # which leaves room for smoothing
 # A bin is the upper bits of a float32, so the histogram needs no range beforehand.
 _BIN_SHIFT = 17
 _BIN_MIDDLES = (np.arange(1 << 32 - _BIN_SHIFT, dtype=np.uint32) * 2 + 1 << _BIN_SHIFT - 1).view(
@@ -38,6 +39,11 @@ class Channels:
         chosen = rows[:: -(-len(rows) // _ROWS_FROM_EACH)]
         self.rows = np.concatenate([self.rows, chosen])[-_ROWS_KEPT:].copy()
         self.peaks.block_until_ready()  # or samples would pile up in the queue
+
+    @property
+    def has_usable_hessian(self) -> bool:
+        """Not if the input was dead, or so large that its squares overflowed."""
+        return self.hessian is not None and 0 < float(jnp.trace(self.hessian)) < _LARGEST_TRACE
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -86,6 +92,6 @@ class Distribution:
         steps = (self.high - self.low) * _SHARES_TRIED / 255
         errors = _CLIPPING_PENALTY * np.square(clipped) @ counts + steps**2 / 12 * counts.sum()
         best = int(errors.argmin())
-        scale = np.float32(steps[best]).clip(np.finfo(np.float32).smallest_normal)
+        scale = np.float32(max(float(steps[best]), float(np.finfo(np.float32).smallest_normal)))
         zero = np.uint8(round(-self.low / (self.high - self.low) * 255))
         return scale, zero, math.sqrt(errors[best] / (np.square(values) @ counts or 1))
