@@ -171,6 +171,8 @@ def test_a_rule_of_ones_own(options, expected):
 def test_wrong_options_are_refused():
     with pytest.raises(jaxgraph.Error, match="Did you mean 'dead_code'"):
         jaxgraph.load(DIVISION).compile(disable=["deadcode"])
+    with pytest.raises(jaxgraph.Error, match="disable takes the names of rules, not 3"):
+        jaxgraph.load(DIVISION).compile(disable=3)
     with pytest.raises(jaxgraph.Error, match="is not a rule"):
         jaxgraph.load(DIVISION).compile(rules=[print])
 
