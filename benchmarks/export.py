@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import architectures, forests, ort_tools, pytorch, zoo
+from benchmarks import architectures, detector, forests, ort_tools, pytorch, zoo
 
 
 def _from_keras(name: str, path: Path) -> None:
@@ -19,6 +19,7 @@ def _from_keras(name: str, path: Path) -> None:
 
 
 MAKERS = {
+    "detector": detector.export,
     "distilgpt2-cache": pytorch.export_with_cache,
     "minilm-ort": ort_tools.fuse_minilm,
     "minilm-ort-fp16": ort_tools.fuse_minilm,

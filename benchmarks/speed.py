@@ -16,7 +16,7 @@ import jaxgraph
 from benchmarks import timing, zoo
 
 FLOAT32 = ("resnet50", "bert", "distilgpt2", "minilm")
-OTHERS = ("resnet50-qdq", "minilm-quantized", "piper", "mobilenetv2", *zoo.KERAS)
+OTHERS = ("resnet50-qdq", "minilm-quantized", "piper", "mobilenetv2", "detector", *zoo.KERAS)
 
 
 def square_product() -> tuple[Callable[[], object], int]:

@@ -75,6 +75,8 @@ def inputs(name: str, batch: int = 1, tokens: int = 128, past: int = 0) -> dict[
     rng = np.random.default_rng(0)
     if name.startswith("resnet50"):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    if name == "detector":
+        return {"images": rng.standard_normal((batch, 3, 640, 640), np.float32)}
     if name == "keras-mobilenetv2":
         return {"x": rng.standard_normal((batch, 224, 224, 3), np.float32)}
     if name in KERAS:

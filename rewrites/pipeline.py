@@ -26,6 +26,7 @@ from jaxgraph.rewrites.simplify import (
 )
 from jaxgraph.rewrites.targets import (
     cpu,
+    cpu_windows,
     decoding,
     gpu,
     layout,
@@ -179,10 +180,17 @@ PASSES = (
             layout.channels_last,
             layout.sink_transpose,
             layout.sink_transpose_along_axes,
-            Only([_CPU, _NOT_HALF, _NOT_HIGHEST], cpu.winograd),
-            Only([_CPU, _NOT_HALF], cpu.small_conv_as_dot),
+            Only([_CPU, _NOT_HALF, _NOT_HIGHEST], cpu_windows.winograd),
+            Only([_CPU], cpu_windows.depthwise_conv_by_taps),
+            Only([_CPU, _NOT_HALF], cpu_windows.small_conv_as_dot, cpu_windows.narrow_conv_by_taps),
             # cuDNN fuses a bias, a residual and an activation, which beside a dot cost kernels.
-            Only([_CPU], cpu.pointwise_conv_as_dot, cpu.depthwise_conv_by_taps),
+            Only([_CPU], cpu_windows.pointwise_conv_as_dot),
+            # These make one axis of several, which a mesh may split.
+            Only(
+                [_CPU, _NOT_HALF, _NO_MESH],
+                cpu_windows.patch_conv_as_dot,
+                cpu_windows.volume_conv_by_planes,
+            ),
             Only([_GPU], layout.kernel_outputs_first),
         ),
     ),
@@ -223,7 +231,13 @@ PASSES = (
             norms.recognize_skip_layer_norm,
             activations.recognize_bias_activation,
             Only([_CPU], cpu.guard_attention_result),
-            Only([_CPU], cpu.store_residual, cpu.max_pool_by_taps, cpu.average_pool_by_taps),
+            Only(
+                [_CPU],
+                cpu.store_residual,
+                cpu_windows.max_pool_by_taps,
+                cpu_windows.average_pool_by_taps,
+                cpu_windows.store_taps,
+            ),
             # Compiling cuDNN's attention without a GPU stops before XLA has removed barriers.
             Only([_GPU, _NOT_HALF, _RUN], lookups.store_embedding_sum),
             Only([_GPU, _NO_MESH, _RUN], lookups.merge_maxima),
@@ -289,8 +303,9 @@ PASSES = (
 # These win on some devices and lose on others, so the tuner tries each program without them.
 TUNABLE: Rules = (
     cpu.stream_weight,
-    cpu.small_conv_as_dot,
-    cpu.winograd,
+    cpu_windows.small_conv_as_dot,
+    cpu_windows.winograd,
+    cpu_windows.narrow_conv_by_taps,
     small_weights.weight_in_slabs,
     gpu.attention_to_cudnn,
     decoding.row_product,

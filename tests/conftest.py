@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from jaxgraph.converters.importing.importer import ConverterError
+from jaxgraph.util import processor
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -29,6 +30,7 @@ TOOLS = {
 
 def pytest_configure(config):
     """Pins all but a run of `tests/gpu` alone to the CPU: a GPU's TF32 misses our tolerances."""
+    processor.host = processor.Processor  # so that the same rules fire on every machine
     paths = [Path(config.invocation_params.dir, x.partition("::")[0]) for x in config.args]
     on_gpu = Path(__file__).resolve().with_name("gpu")
     if not paths or not all(path.resolve().is_relative_to(on_gpu) for path in paths):

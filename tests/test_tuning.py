@@ -14,6 +14,7 @@ from jaxgraph.serving.runner import Runner
 from jaxgraph.tuning import alternatives
 from jaxgraph.tuning import search as tuning
 from jaxgraph.tuning.alternatives import Alternative
+from jaxgraph.util import processor
 from tests.graphs import compilations
 from tests.state import decoders
 from tests.support import assert_same, floats, ops, oracle, parse, reference_session
@@ -114,12 +115,34 @@ def test_a_tuned_program_says_why_and_is_repeatable(streaming_is_slow, tmp_path,
     assert margin in str(model.diagnose(FEED, tune=True))
 
 
+@pytest.mark.parametrize(
+    ("own", "name", "columns"),
+    [
+        (processor.Processor(), "with rows padded to 16", 16),
+        (processor.Processor((16,)), "with rows padded to 8", 8),
+        (processor.Processor((16,), 1 << 30), "with small models streamed", 16),
+    ],
+)
+def test_it_tries_the_defaults_of_other_processors(own, name, columns, now, monkeypatch):
+    run = Runner.run
+
+    def timed(self, *arguments):
+        now[0] += 0.02 if self.options.cpu == own else 0.01
+        return run(self, *arguments)
+
+    monkeypatch.setattr(processor, "host", lambda: own)
+    monkeypatch.setattr(Runner, "run", timed)
+    program = jaxgraph.load(MODEL).compile({"x": [6, 400]}, tune=True)
+    assert [trial.name for trial in program.tuning if trial.is_kept] == [name]
+    assert f"f32[400,{columns}]" in program.hlo()
+
+
 @pytest.mark.gpu_compiler
 def test_xla_takes_a_gpus_alternatives():
     text = "g (float[1, 8, 9, 9] x) => (y) { c = Conv(x, k)  d = Conv(c, k)  y = MatMul(d, w) }"
     compiler = jaxgraph.load(parse(text, k=floats(8, 8, 3, 3), w=floats(5, 5)))._compiler
     options = compiler.options({"target": "h100"})
-    for each in alternatives.alternatives("gpu"):
+    for each in alternatives.alternatives(options):
         options = each.applied(options)
     assert "__cudnn$conv" in compile_program(compiler, {}, {}, options)[0].first.executable.hlo
 

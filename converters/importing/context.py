@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class NeedsValue(Exception):
 
     def __init__(self, value: Value, question: Question) -> None:
         self.value, self.question = value, question
+        self.carried: Mapping[str, Value] = {}
 
 
 class NeedsHost(Exception):
@@ -79,6 +80,7 @@ class Context(Builder):
         self.limits = importer.dialect.limits
         self.copies = importer.copies  # how often what it builds is unrolled
         self.checks: list[Request | Report] = []  # of the node's indices, and its bodies'
+        self.carried: dict[str, Value] = {}  # by `once`
         self._questions = 0
 
     def node(
@@ -110,6 +112,13 @@ class Context(Builder):
             for value in as_tuple(results)
         ]
         return values[0] if len(values) == 1 else tuple(values)
+
+    def once(self, role: str, compute: Callable[[], Value]) -> Value:
+        """Costly work that decides a size. If a stage ends here, the next one takes the result."""
+        name = f"{self.source.id}'s {role}"
+        if name in self.source.captures:
+            return cast(Value, self.importer.read(name))
+        return self.carried.setdefault(name, compute())
 
     def wants(self, output: int) -> bool:
         """Whether the node asks for this optional output."""

@@ -277,9 +277,11 @@ class _StageImporter(Importer):
             constants = self._constants_among(node.reads)
             self.host_nodes.append(HostNode(node, str(need), constants, is_fallback))
             return
-        self.waiting.append(node)
         if need is not None:
             self.questions[need.question] = need.value
+            self.items.update(need.carried)
+            node = dataclasses.replace(node, captures=(*node.captures, *need.carried))
+        self.waiting.append(node)
         if node.op_type in _KEEPS_SHAPE and not node.domain:
             model = self._shaped_like.get(node.inputs[0], node.inputs[0])
             if model not in self._unavailable:

@@ -98,6 +98,9 @@ class Importer:
         except NeedsHost:
             context.abandon()
             raise
+        except NeedsValue as need:
+            need.carried = context.carried
+            raise
         except NodeError:
             raise
         except Error as error:

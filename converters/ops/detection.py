@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -82,7 +83,8 @@ def non_max_suppression(
     limit, capacity = as_scalar(c, limit), scores.shape[2]
     if (known := c.known(limit)) is not None:
         capacity = min(capacity, max(int(known), 1))
-    chosen = c.non_max_suppression(
+    suppress = functools.partial(
+        c.non_max_suppression,
         boxes,
         scores,
         limit,
@@ -91,6 +93,7 @@ def non_max_suppression(
         capacity=capacity,
         centered=bool(center_point_box),
     )
+    chosen = c.once("survivors", suppress)
     is_box = c.greater_equal(chosen, 0)
     count = count_true(c, is_box)
     places = c.transpose(c.nonzero(is_box, count=count), perm=(1, 0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
@@ -16,6 +16,7 @@ from jaxgraph.rewrites.pipeline import Selection
 from jaxgraph.runtime import targets
 from jaxgraph.runtime.executable import Dump
 from jaxgraph.runtime.partitioning import Partitioning, Patterns, checked_patterns
+from jaxgraph.util import processor
 from jaxgraph.util.atomic import PathLike, make_folder
 
 _PRECISIONS = ("highest", *HALF_TYPES)
@@ -36,6 +37,7 @@ class Options:
     buckets: Capacities | None  # None if every signature is compiled for its exact sizes
     tune: float | None = None  # seconds
     xla: tuple[tuple[str, Any], ...] = ()
+    cpu: processor.Processor = field(default_factory=lambda: processor.host())
 
     @classmethod
     def of(
@@ -108,6 +110,7 @@ class Options:
             purpose,
             self.partitioning.weight_split if self.partitioning else None,
             lambda: self.target.fused_attention.obstacle,
+            processor=self.cpu,
         )
 
     @property

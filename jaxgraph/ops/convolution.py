@@ -106,16 +106,17 @@ def streamed_conv(
     strides: Ints,
     pads: Pads,
     dilations: Ints,
+    vector: int,
 ) -> Array:
     """Channels last, as a product of patches with `filters`, which is [out, tap... * in]."""
     padded = jnp.pad(x, over_all_axes(pads, (0, 0), True))
     patches = jnp.concatenate(_taps(padded, window, strides, dilations), -1)
-    y = streamed_matmul(patches, filters, few_rows=_FEW_ROWS)
+    y = streamed_matmul(patches, filters, vector=vector, few_rows=_FEW_ROWS)
     return y if bias is None else y + bias
 
 
 @op(product=True, cpu_options=WIDE_VECTORS)
-def depthwise_conv(
+def conv_by_taps(
     x: Array,
     kernel: Array,
     bias: Array | None = None,
@@ -124,15 +125,20 @@ def depthwise_conv(
     pads: Pads,
     dilations: Ints,
 ) -> Array:
-    """Channels last, as a sum of shifted slices, each times one tap of the [..., 1, out] kernel."""
-    *window, _, filters = kernel.shape
-    x = jnp.repeat(widen(x), filters // x.shape[-1], -1) if filters > x.shape[-1] else widen(x)
+    """Channels last, as a sum of shifted slices: one for each tap and each input of a group."""
+    *window, inputs, filters = kernel.shape
+    groups = x.shape[-1] // inputs
     # Without the barrier, each tap would compute and pad the input again.
-    padded = lax.optimization_barrier(jnp.pad(x, over_all_axes(pads, (0, 0), True)))
-    pairs = zip(
-        _taps(padded, window, strides, dilations), widen(kernel).reshape(-1, filters), strict=True
-    )
-    y = functools.reduce(jnp.add, (tap * weights for tap, weights in pairs))
+    padded = lax.optimization_barrier(jnp.pad(widen(x), over_all_axes(pads, (0, 0), True)))
+    taps, weights = _taps(padded, window, strides, dilations), widen(kernel).reshape(-1, filters)
+    if not groups == x.shape[-1] == filters:  # each input is broadcast over its group's filters
+        by_group = (tap.reshape(*tap.shape[:-1], groups, inputs) for tap in taps)
+        taps = [lax.slice_in_dim(tap, i, i + 1, axis=-1) for tap in by_group for i in range(inputs)]
+        weights = weights.reshape(len(taps), groups, -1)
+    y = functools.reduce(jnp.add, (tap * row for tap, row in zip(taps, weights, strict=True)))
+    if 1 < groups < filters:  # a loop over all channels at once would not be vectorized
+        y = lax.optimization_barrier(y)
+    y = y.reshape(*y.shape[: x.ndim - 1], filters)
     return (y if bias is None else y + bias).astype(kernel.dtype)
 
 
@@ -198,7 +204,7 @@ def _tap_coordinates(
     ]
 
 
-def _flat_index(coordinates: list[Array], spatial: Ints) -> Array:
+def flat_index(coordinates: list[Array], spatial: Ints) -> Array:
     """Past the end for a point outside the image."""
     index, inside = jnp.array(0), jnp.array(True)
     for coordinate, size in zip(coordinates, spatial, strict=True):
@@ -212,7 +218,7 @@ def col2im(
     columns: Array, *, spatial: Ints, window: Ints, strides: Ints, pads: Pads, dilations: Ints
 ) -> Array:
     """Sums (batch, channel * tap, window) into an image."""
-    index = _flat_index(_tap_coordinates(spatial, window, strides, pads, dilations), spatial)
+    index = flat_index(_tap_coordinates(spatial, window, strides, pads, dilations), spatial)
     planes = len(columns), columns.shape[1] // len(index)
     values = widen(columns).reshape(*planes, *index.shape)
     image = jnp.zeros((*planes, math.prod(spatial)), values.dtype).at[:, :, index]
@@ -262,6 +268,6 @@ def _interpolate(images: Array, points: list[Array], spatial: Ints) -> Array:
             below = jnp.floor(point)
             corner.append(below.astype(int) + side)
             weight *= point - below if side else 1 - (point - below)
-        pixels = images.at[batch, group, _flat_index(corner, spatial)]
+        pixels = images.at[batch, group, flat_index(corner, spatial)]
         total += pixels.get(mode="fill", fill_value=0) * weight[..., None]
     return total

@@ -5,7 +5,6 @@ How much work a box needs depends on its content, so these loop inside XLA.
 
 from __future__ import annotations
 
-import functools
 import itertools
 
 import jax
@@ -19,7 +18,7 @@ from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import Array, op
 from jaxgraph.ops.resize import filter_taps
 
-_CANDIDATES = (64, 512, 4096)
+_BLOCK = 128  # boxes that are compared with each other at once
 
 
 @op()
@@ -139,52 +138,71 @@ def non_max_suppression(
         lows, highs = one - other / 2, one + other / 2
     else:
         lows, highs = jnp.minimum(one, other), jnp.maximum(one, other)
-    areas = (highs - lows).prod(1)
+    geometry = jnp.concatenate([lows, highs, (highs - lows).prod(1, keepdims=True)], 1)
+    is_candidate = ~jnp.isnan(scores) if score_threshold is None else scores > score_threshold
+    # XLA ranks by the bits: -0 below 0, and -NaN below everything.
+    last = np.array(-np.nan, scores.dtype)
+    keys = jnp.where(is_candidate, jnp.where(scores == 0, 0, scores), last)
+    size, limit = min(_BLOCK, scores.shape[2]), jnp.minimum(limit, capacity)
+    places = np.arange(size, dtype=np.int32)
+    is_before = places[:, None] < places
 
-    def is_candidate(score: Array) -> Array:
-        return ~jnp.isnan(score) if score_threshold is None else score > score_threshold
+    def select(image: Array, keys: Array, candidates: Array) -> Array:
+        """Takes the candidates in blocks, best first, so the other boxes are never compared."""
 
-    def suppress(score: Array, alive: Array, low: Array, high: Array, area: Array) -> Array:
+        def read(indices: Array) -> Array:
+            """A -1 gives NaNs, which overlap nothing."""
+            return geometry.at[image, :, indices].get(mode="fill", wrap_negative_indices=False).T
+
         def unfinished(state: tuple[Array, ...]) -> Array:
-            count, _, alive = state
-            return (count < jnp.minimum(limit, capacity)) & alive.any()
+            seen, count, *_ = state
+            return (seen < candidates) & (count < limit)
 
-        def take_best(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            count, chosen, alive = state
-            top = jnp.where(alive, score, -np.inf).max()
-            best = lax.argmax(alive & (score == top), 0, np.int32)
-            sides = jnp.minimum(high, high[:, best, None]) - jnp.maximum(low, low[:, best, None])
-            shared = jnp.maximum(sides[0], 0) * jnp.maximum(sides[1], 0)
-            overlaps = div(jnp, shared, area + area[best] - shared) > iou_threshold
-            return count + 1, chosen.at[count].set(best), (alive & ~overlaps).at[best].set(False)
+        def take_block(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            seen, count, keys, chosen = state
+            block = lax.top_k(keys, size)[1]
+            own = read(block)
 
-        state = jnp.int32(0), jnp.full(capacity, -1, np.int32), alive
-        return loops.while_loop(unfinished, take_best, state)[1]
+            def beside_chosen(step: Array, alive: Array) -> Array:
+                earlier = read(lax.dynamic_slice_in_dim(chosen, step * size, size))
+                return alive & ~(_ious(earlier, own) > iou_threshold).any(0)
 
-    def select(image: Array, score: Array) -> Array:
-        return suppress(score, is_candidate(score), lows[image], highs[image], areas[image])
+            steps = (count + size - 1) // size
+            alive = loops.fori_loop(0, steps, beside_chosen, seen + places < candidates)
+            alive = _survivors(alive, (_ious(own, own) > iou_threshold) & is_before)
+            slots = count + (alive[:, None] & is_before).sum(0, np.int32)
+            chosen = chosen.at[jnp.where(alive, slots, len(chosen))].set(block, mode="drop")
+            return seen + size, count + alive.sum(dtype=np.int32), keys.at[block].set(last), chosen
 
-    def select_among_candidates(image: Array, score: Array) -> Array:
-        """Few boxes pass a detector's threshold, and each step of the loop reads all it has."""
-        ranks = jnp.cumsum(is_candidate(score), dtype=np.int32)
-        sizes = [size for size in _CANDIDATES if 2 * size <= len(score)]
-
-        def among(size: int) -> Array:
-            places = jnp.searchsorted(
-                ranks, jnp.arange(1, size + 1, dtype=np.int32), method="scan_unrolled"
-            )
-            own = (x[..., places] for x in (lows[image], highs[image], areas[image]))
-            chosen = suppress(score[places], places < len(score), *own)
-            return jnp.where(chosen < 0, -1, places[chosen]).astype(np.int32)
-
-        ways = [*(functools.partial(among, size) for size in sizes), lambda: select(image, score)]
-        return loops.switch((ranks[-1] > np.array(sizes, np.int32)).sum(), *ways)
+        state = jnp.int32(0), jnp.int32(0), keys, jnp.full(capacity + size, -1, np.int32)
+        return loops.while_loop(unfinished, take_block, state)[-1][:capacity]
 
     # A CPU does least work with one class after another, and a GPU with all of them in step.
     chosen = lax.platform_dependent(
         np.repeat(np.arange(len(scores), dtype=np.int32), scores.shape[1]),
-        scores.reshape(-1, scores.shape[2]),
-        cpu=lambda *problems: loops.map(lambda each: select_among_candidates(*each), problems),
+        keys.reshape(-1, scores.shape[2]),
+        is_candidate.sum(2, np.int32).ravel(),
+        cpu=lambda *problems: loops.map(lambda each: select(*each), problems),
         default=jax.vmap(select),
     )
+    chosen = jnp.where(np.arange(capacity) < limit, chosen, -1)
     return chosen.reshape(*scores.shape[:2], capacity).astype(np.int64)
+
+
+def _ious(rows: Array, columns: Array) -> Array:
+    """Of boxes along the second axis. The first has two low edges, two high ones, and the area."""
+    a, b = rows[:, :, None], columns[:, None]
+    height, width = (
+        jnp.maximum(jnp.minimum(a[i + 2], b[i + 2]) - jnp.maximum(a[i], b[i]), 0) for i in (0, 1)
+    )
+    return div(jnp, height * width, a[4] + b[4] - height * width)
+
+
+def _survivors(alive: Array, hides: Array) -> Array:
+    """The boxes that no survivor hides. Only earlier ones hide, so each round settles one more."""
+
+    def settle(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        survivors = alive & ~(state[0][:, None] & hides).any(0)
+        return survivors, (survivors != state[0]).any()
+
+    return loops.while_loop(lambda state: state[1], settle, (alive, jnp.bool_(True)))[0]

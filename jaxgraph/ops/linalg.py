@@ -20,7 +20,7 @@ from jaxgraph.ops.elementwise import require_one_type, widen
 from jaxgraph.ops.indexing import saturated
 from jaxgraph.ops.registry import WIDE_VECTORS, Array, op
 
-_VECTOR = 16  # floats. With a partial last vector of columns, XLA's dot takes up to twice as long.
+_MOST_UNPADDED_ROWS = 4
 
 
 def _matmul_axes(a: Shape, b: Shape, **_: Any) -> Axes:
@@ -43,8 +43,8 @@ def _precision(is_full: bool) -> lax.Precision | None:
 
 
 @op(product=True)
-def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
-    """`x @ weight.T`, for a large weight on the CPU."""
+def streamed_matmul(x: Array, weight: Array, *, vector: int, few_rows: int = 64) -> Array:
+    """`x @ weight.T`, for a large weight on the CPU. Few rows are padded to whole vectors."""
     require_one_type(x, weight)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if len(rows) > few_rows:
@@ -52,7 +52,7 @@ def streamed_matmul(x: Array, weight: Array, *, few_rows: int = 64) -> Array:
     else:
         # XLA's dot packs its right operand on every call, so the small one goes there. The barrier
         # keeps XLA from turning the product back.
-        spare = -len(rows) % _VECTOR if len(rows) > _VECTOR // 4 else 0
+        spare = -len(rows) % vector if len(rows) > _MOST_UNPADDED_ROWS else 0
         whole = jnp.pad(rows, ((0, spare), (0, 0))) if spare else rows
         y = lax.optimization_barrier(jnp.einsum("nk,mk->nm", weight, whole)).T[: len(rows)]
     return y.reshape(*x.shape[:-1], len(weight))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgraph.ops.axes import Axes, Shape, zero
+from jaxgraph.ops.convolution import flat_index
 from jaxgraph.ops.elementwise import widen
 from jaxgraph.ops.reduction import as_real
 from jaxgraph.ops.registry import Array, op
@@ -49,6 +52,7 @@ def grid_sample(
     `extents` are the true spatial sizes of an `x` that is padded with zeros.
     """
     spatial, size = extents or x.shape[2:], grid.shape[1:-1]
+    pixel_count = math.prod(x.shape[2:])
 
     def taps(normalized: Array, extent: int) -> list[tuple[Array, Array]]:
         coordinates = _in_pixels(normalized, extent, align_corners)
@@ -60,21 +64,30 @@ def grid_sample(
         indices = _padded(positions.astype(np.int32), extent, padding, align_corners)
         return list(zip(indices, weights, strict=True))
 
-    def sample(image: Array, points: Array) -> Array:
+    def corners(points: Array) -> Iterator[tuple[Array, Array, Array]]:
+        """Each tap's flat index, whether it lies in the image, and its weight."""
         per_axis = [taps(points[:, -1 - axis], extent) for axis, extent in enumerate(spatial)]
-        terms = []
         for corner in itertools.product(*per_axis):
             key, weights = zip(*corner, strict=True)
-            pixels = image.at[key].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            index = flat_index(list(key), x.shape[2:])
+            yield index, index < pixel_count, math.prod(weights)
+
+    def sample(image: Array, points: Array) -> Array:
+        terms = []
+        for index, is_inside, weight in corners(points):
+            # A gather that fills is a kernel of its own, and one that clips is fused.
+            pixels = image.at[index].get(mode="clip", wrap_negative_indices=False)
+            pixels = jnp.where(is_inside[:, None], pixels, np.zeros((), x.dtype))
             if mode == "nearest":
                 return pixels
-            terms.append(as_real(pixels) * jnp.expand_dims(math.prod(weights), 1))
+            terms.append(as_real(pixels) * weight[:, None])
         return sum(terms[1:], terms[0]).astype(x.dtype)
 
-    # With the channels last, each tap reads one contiguous run.
+    # With the channels last, each tap reads one contiguous run. The barriers keep it so.
     points = widen(grid).reshape(len(grid), math.prod(size), len(spatial))
-    y = jax.vmap(sample)(jnp.moveaxis(x, 1, -1), points)
-    return jnp.moveaxis(y, -1, 1).reshape(*x.shape[:2], *size)
+    images = lax.optimization_barrier(x.reshape(*x.shape[:2], pixel_count).mT)
+    y = lax.optimization_barrier(jax.vmap(sample)(images, points))
+    return y.mT.reshape(*x.shape[:2], *size)
 
 
 def _in_pixels(normalized: Array, extent: int, align_corners: bool) -> Array:

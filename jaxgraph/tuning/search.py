@@ -115,12 +115,12 @@ def _tune(
         graphs = [stage.imported.graph for stage in stages]
         fired = {each.rule for graph in graphs for each in graph.ledger.applications}
         ops = {node.op for graph in graphs for node in graph.walk()}
-        candidates = [x for x in alternatives(options.target.platform) if x.changes(fired, ops)]
+        candidates = [x for x in alternatives(options) if x.changes(fired, ops)]
         trials = search(candidates, program, deadline, _tolerance(options))
         if cache:
             cache.write(key, json.dumps([vars(each) for each in trials]).encode())
     kept = {trial.name for trial in trials if trial.is_kept}
-    chosen = [each for each in alternatives(options.target.platform) if each.name in kept]
+    chosen = [each for each in alternatives(options) if each.name in kept]
     return Tuned(_applied(plain, chosen), tuple(trials))
 
 

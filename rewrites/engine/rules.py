@@ -14,6 +14,7 @@ from jaxgraph.errors import Error
 from jaxgraph.ir.constants import Constant
 from jaxgraph.ir.graph import Value
 from jaxgraph.rewrites.engine.pattern import Op
+from jaxgraph.util.processor import Processor
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class RuleContext:
     why_no_cudnn: Callable[[], str | None] = lambda: "there is no GPU to compile for"
     # For each input that is a state, the output that feeds it, both by position.
     held: Mapping[int, int | None] = field(default_factory=dict)
+    processor: Processor = field(default_factory=Processor)
 
     @property
     def is_faithful(self) -> bool:

@@ -1,4 +1,4 @@
-"""Convolutions, dots and passes over memory, in the forms that XLA's CPU backend runs fastest.
+"""Dots, attention and passes over memory, in the forms that XLA's CPU backend runs fastest.
 
 No weight's form depends on the batch size or the number of rows, so all signatures share one copy.
 Dots stay with YNNPACK: XLA has one switch for all of them, and Eigen's win only with few rows.
@@ -16,126 +16,41 @@ from jaxgraph.ir.constants import Constant, before_swap
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.registry import OPS, ops_with
-from jaxgraph.ops.winograd import TILE
-from jaxgraph.rewrites.engine.helpers import rearranged, recipe
+from jaxgraph.rewrites.engine.helpers import rearranged
 from jaxgraph.rewrites.engine.pattern import Const, Op
 from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
-
-# Measured on ResNet-50's layers.
-_FEWEST_CHANNELS = 32
-_FEWEST_TILES = 32
-_FEW_POSITIONS = 64
-_LARGE_KERNEL = 1 << 19
-_MOST_DEPTHWISE_TAPS = 128
-# These forms mix a kernel's axes, so XLA would move it between the devices in every run.
-_SPLIT = Declined("its kernel is split over devices")
-
-
-@rule(Op("conv"), exact=False)
-def pointwise_conv_as_dot(b: Builder, root: Node) -> Outcome:
-    """A channels-last 1x1 convolution is a matrix product, after a slice if it has strides."""
-    x, kernel, *bias = root.inputs
-    if not _is_laid_out(root) or set(kernel.shape[:-2]) != {1}:
-        return None
-    if root.attrs["groups"] != 1 or any(map(any, root.attrs["pads"])):
-        return Declined("it has groups or padding")
-    if set(root.attrs["strides"]) != {1}:
-        steps = (1, *root.attrs["strides"], 1)
-        x = b.slice(x, ranges=[(0, dim, step) for dim, step in zip(x.shape, steps, strict=True)])
-    y = b.matmul(x, rearranged(b, "reshape", kernel, shape=kernel.shape[-2:]))
-    return b.add(y, *bias) if bias else y
-
-
-@rule(Op("conv"), exact=False)
-def small_conv_as_dot(b: Builder, root: Node, context: RuleContext) -> Outcome:
-    """A large kernel over few positions is one matrix product that streams the kernel."""
-    x, kernel, *bias = root.inputs
-    *window, _, filters = kernel.shape
-    is_small = 0 < math.prod(root.output.shape[1:-1]) <= _FEW_POSITIONS and x.type.size > 0
-    if not (_is_laid_out(root) and is_small and kernel.type.size >= _LARGE_KERNEL):
-        return None
-    if root.attrs["groups"] != 1 or math.prod(window) > 9:
-        return Declined("it has groups, or a large window")
-    if kernel.constant is None or x.dtype != np.float32:
-        return Declined("its kernel is not a float32 constant")
-    if context.split_of(kernel.constant):
-        return _SPLIT
-    rows = b.transpose(b.reshape(kernel, shape=(kernel.type.size // filters, filters)), perm=(1, 0))
-    geometry = {name: root.attrs[name] for name in ("strides", "pads", "dilations")}
-    return b.streamed_conv(x, rows, *bias, window=window, **geometry)
-
-
-@rule(Op("conv"), exact=False)
-def depthwise_conv_by_taps(b: Builder, root: Node, context: RuleContext) -> Outcome:
-    """A depthwise convolution is a sum of shifted slices, which XLA vectorizes."""
-    x, kernel, *_ = root.inputs
-    if (
-        not _is_laid_out(root)
-        or not 1 < root.attrs["groups"] == x.shape[-1]
-        or not root.output.type.size
-    ):
-        return None
-    if math.prod(kernel.shape[:-2]) > _MOST_DEPTHWISE_TAPS or not x.type.is_float:
-        return Declined("it has a large window, or integers")
-    if context.split_of(kernel.constant):
-        return _SPLIT
-    geometry = {name: root.attrs[name] for name in ("strides", "pads", "dilations")}
-    return b.depthwise_conv(*root.inputs, **geometry)
-
-
-@rule(Op("conv"), exact=False)
-def winograd(b: Builder, root: Node, context: RuleContext) -> Outcome:
-    """A 3x3 convolution with enough channels and tiles takes Winograd's fewer multiplications.
-
-    Its tiles are 2x2, whose results read only their own windows. Those of 4x4 would save more, but
-    would let a no-data pixel spoil results outside its windows.
-    """
-    x, kernel, *bias = root.inputs
-    attrs = root.attrs
-    if not _is_laid_out(root) or kernel.shape[:-2] != (3, 3) or not x.type.size:
-        return None
-    if {*attrs["strides"], *attrs["dilations"], attrs["groups"]} != {1}:
-        return Declined("it has strides, dilations or groups")
-    if kernel.constant is None or x.dtype != np.float32:
-        return Declined("its kernel is not a float32 constant")
-    if context.split_of(kernel.constant):
-        return _SPLIT
-    _, height, width, _ = root.output.shape
-    tiles = math.ceil(height / TILE) * math.ceil(width / TILE)
-    if (
-        tiles < _FEWEST_TILES
-        or min(height, width) < TILE
-        or min(kernel.shape[2:]) < _FEWEST_CHANNELS
-    ):
-        return Declined("it has too few channels or positions to pay for the transforms")
-    # The kernel grows, so `fold_constants` would leave its transform to every run.
-    transformed = b.constant(recipe("winograd_kernel", kernel.constant))
-    return b.winograd_conv(x, transformed, *bias, pads=attrs["pads"])
-
-
-def _is_laid_out(conv: Node) -> bool:
-    return conv.attrs["channels_last"] and not conv.attrs.get("outputs_first")
-
 
 _LARGE_WEIGHT = 1 << 17  # elements
 
 
 @rule(Op("matmul", "x", Const("weight")), exact=False)
-def stream_weight(b: Builder, x: Value, weight: Value, memo: dict[Graph, set[Constant]]) -> Outcome:
+def stream_weight(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    context: RuleContext,
+    memo: dict[Graph, tuple[set[Constant], int]],
+) -> Outcome:
     """Store a large float32 weight by outputs, so that a product with few rows streams it.
 
     The result comes out transposed, and from 128 rows on turning it back costs what the product
-    gains. A Zen 5 runs small models faster without this rule, which the tuner finds.
+    gains.
     """
     if weight.rank != 2 or weight.type.size < _LARGE_WEIGHT or x.dtype != np.float32:
         return None
     if b.graph not in memo:
-        memo[b.graph] = set(_read_as_they_are(b.graph))
-    if weight.constant in memo[b.graph]:
+        matrices = {node.inputs[1] for node in b.graph if node.op == "matmul"}
+        total = sum(each.type.nbytes for each in matrices if each.constant)
+        memo[b.graph] = set(_read_as_they_are(b.graph)), total
+    shared, total = memo[b.graph]
+    if total < context.processor.least_streamed:
+        return Declined("this CPU packs so few weights faster than it streams them")
+    if weight.constant in shared:
         return Declined("another node reads the weight as it is, so there would be two copies")
+    vector = context.processor.vector_for(math.prod(x.shape[:-1]))
     if (original := before_swap(weight.constant)) is not None:
-        return b.streamed_matmul(x, b.constant(original))
-    return b.streamed_matmul(x, rearranged(b, "transpose", weight, perm=(1, 0)))
+        return b.streamed_matmul(x, b.constant(original), vector=vector)
+    return b.streamed_matmul(x, rearranged(b, "transpose", weight, perm=(1, 0)), vector=vector)
 
 
 def _read_as_they_are(graph: Graph) -> Iterator[Constant]:
@@ -210,8 +125,7 @@ def sum_bytes_as_floats(b: Builder, root: Node, x: Value) -> Outcome:
     return b.cast(b.reduce_sum(b.cast(x, to=np.float32), **root.attrs), to=np.int32)
 
 
-_FEWEST_ELEMENTS = 1 << 14  # fewer stay in the cache
-_WIDEST_WINDOW = 16
+FEWEST_ELEMENTS = 1 << 14  # fewer stay in the cache
 
 
 @rule(Op(ops_with("elementwise")))
@@ -222,28 +136,8 @@ def store_residual(b: Builder, root: Node) -> Outcome:
     kernel would then read the results of all blocks before it.
     """
     y = root.output
-    if len(y.uses) < 2 or y.type.size < _FEWEST_ELEMENTS:
+    if len(y.uses) < 2 or y.type.size < FEWEST_ELEMENTS:
         return None
     users = {user.op for user in y.users}
     feeds_product = any(op in OPS and OPS[op].product for op in users)
     return b.stored(y, like=root) if "add" in users and feeds_product else None
-
-
-@rule(Op("max_pool", "x"))
-def max_pool_by_taps(b: Builder, root: Node, x: Value) -> Outcome:
-    """A channels-last max pool with a small window is a maximum of slices, which XLA vectorizes."""
-    return b.max_of_taps(x, like=root, **root.attrs) if _suits_taps(root) else None
-
-
-@rule(Op("average_pool", "x"), exact=False)
-def average_pool_by_taps(b: Builder, root: Node, x: Value) -> Outcome:
-    """A channels-last average pool with a small window adds slices, which XLA vectorizes."""
-    if root.attrs.get("by_taps") or not _suits_taps(root):
-        return None
-    return b.average_pool(x, like=root, **root.attrs, by_taps=True)
-
-
-def _suits_taps(pool: Node) -> bool:
-    y, attrs = pool.output, pool.attrs
-    is_large = y.type.size >= _FEWEST_ELEMENTS and y.dtype == np.float32
-    return attrs["channels_last"] and is_large and max(attrs["window"]) <= _WIDEST_WINDOW

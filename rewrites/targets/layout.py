@@ -41,6 +41,8 @@ def channels_last(b: Builder, root: Node) -> Outcome:
     if root.attrs["channels_last"]:
         return None
     x, *rest = root.inputs
+    if root.op != "conv" and x.producer is None:
+        return Declined("turning an input would cost more than pooling it as it is")
     if root.op == "conv":
         rest[0] = rearranged(b, "transpose", rest[0], perm=(*range(2, x.rank), 1, 0))
     # A transpose of the model's own is left for `merge_transposes`, which hands its name on.

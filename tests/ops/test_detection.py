@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import jaxgraph
 from tests.ops.checks import check_refused, check_stages, fixed
-from tests.support import Fixed, check_op, floats, ints
+from tests.support import Fixed, check_op, floats, ints, one_node
 
 X = floats(2, 3, 24, 12)
 # Inside, 21 pixels high for 7 bins, partly outside, wholly outside, a point, and upside down.
@@ -71,11 +72,26 @@ def test_refusals():
     check_refused("do not fit", "NonMaxSuppression", BOXES[:1], SCORES, fixed(1))
 
 
-def test_suppression_among_few_candidates():
-    """Each class has another number of them, around the sizes of the CPU's shorter loops."""
+@pytest.mark.parametrize("limit", [40, 129, 2**40])
+def test_suppression_among_few_candidates(limit):
+    """Each class has another number of them, around the size of a block."""
     rng = np.random.default_rng(0)
     corners = rng.random((1, 1100, 2), np.float32) * 100
-    counts = np.array([0, 1, 64, 65, 512, 513])[:, None]
+    counts = np.array([0, 1, 128, 129, 512, 1100])[:, None]
     scores = np.float32([rng.permutation(1100) for _ in counts] - (1100 - counts) + 1)[None]
-    limits = Fixed(np.array([40])), Fixed(np.float32([0.3])), Fixed(np.float32([0.5]))
+    limits = Fixed(np.array([limit])), Fixed(np.float32([0.3])), Fixed(np.float32([0.5]))
     check_op("NonMaxSuppression", np.concatenate([corners, corners + 20], 2), scores, *limits)
+
+
+def test_a_chain_in_which_each_box_hides_only_the_next():
+    starts = np.arange(300, dtype=np.float32)[:, None] * np.float32([0, 1])
+    boxes, scores = np.concatenate([starts, starts + 2], 1)[None], -starts[None, None, :, 1]
+    scores[..., -2:] = -np.inf
+    check_op("NonMaxSuppression", boxes, scores, fixed(300), np.float32([0.2]))
+
+
+def test_the_stage_after_the_count_does_not_suppress_again():
+    model, feed = one_node("NonMaxSuppression", BOXES, SCORES, fixed(5))
+    program = jaxgraph.load(model).compile(feed)
+    program.run(feed)
+    assert [" while(" in each for each in program.hlo().split("HloModule")[1:]] == [True, False]

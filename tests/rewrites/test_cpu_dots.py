@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import jaxgraph
+from jaxgraph.util import processor
 from tests.support import agree, assert_same, floats, ints, one_node, ops, oracle, parse
 
 W = floats(512, 256) / 16
@@ -28,8 +29,28 @@ def test_any_number_of_rows(rows):
     assert ops(agree(*product((*rows, 512), W), target="cpu")) == ["streamed_matmul"]
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (5, 16), (16, 16), (49, 64)])
-def test_more_than_a_few_rows_fill_whole_vectors(rows, columns):
+AVX2, ICE_LAKE = {"AVX2": True}, {"AVX512F": True}
+ZEN_5 = {**ICE_LAKE, "AVX512BF16": True}
+SAPPHIRE_RAPIDS = {**ZEN_5, "AVX512FP16": True}
+
+
+def on(features, monkeypatch):
+    monkeypatch.setattr(processor, "host", lambda: processor.Processor.having(features))
+
+
+def test_a_zen_5_streams_only_a_large_model(monkeypatch):
+    on(ZEN_5, monkeypatch)
+    assert ops(agree(*product((8, 512), W), target="cpu")) == ["matmul"]
+    program = agree(*product((8, 512), np.tile(W, 128)), target="cpu")
+    assert re.search(r"f32\[32768,16\]\S* dot\(", program.hlo())
+
+
+@pytest.mark.parametrize(
+    ("features", "rows", "columns"),
+    [(AVX2, 4, 4), (AVX2, 5, 8), (AVX2, 49, 56), (ICE_LAKE, 5, 8), (SAPPHIRE_RAPIDS, 49, 64)],
+)
+def test_more_than_a_few_rows_fill_whole_vectors(features, rows, columns, monkeypatch):
+    on(features, monkeypatch)
     program = agree(*product((rows, 512), W), target="cpu")
     assert re.search(rf"f32\[256,{columns}\]\S* dot\(", program.hlo())
 

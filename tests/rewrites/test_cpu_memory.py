@@ -72,7 +72,7 @@ def test_average_pool(window):
 def test_depthwise_convolution(x, kernel, attributes):
     weights = Fixed(floats(*kernel)), Fixed(floats(kernel[0]))
     program = agree(*one_node("Conv", floats(*x), *weights, group=x[1], **attributes), target="cpu")
-    assert "depthwise_conv" in ops(program) and faults(program) == []
+    assert "conv_by_taps" in ops(program) and faults(program) == []
 
 
 def test_a_tie_sends_the_gradient_where_it_goes_without_the_rule():

@@ -118,9 +118,12 @@ def test_making_the_mask_and_the_positions_costs_generate_no_kernel(kind):
 
 @pytest.mark.gpu_compiler
 def test_the_tuner_has_the_choices_of_a_token():
-    graph = token("int4", 1)._shown().first.imported.graph
+    shown = token("int4", 1)._shown()
+    graph = shown.first.imported.graph
     ops = {node.op for node in graph}
-    assert {each.name for each in alternatives("gpu") if each.changes(fired(graph), ops)} >= {
+    assert {
+        each.name for each in alternatives(shown.options) if each.changes(fired(graph), ops)
+    } >= {
         "without codes_in_row_product",
         "without one_code_for_each_thread",
         "without CUDA graphs",
