@@ -110,7 +110,7 @@ def test_a_tuned_program_says_why_and_is_repeatable(streaming_is_slow, tmp_path,
         assert_same(model.run(FEED, tune=True), oracle(MODEL, FEED))
     assert not seen
     assert ops(program) == ["matmul"]
-    assert [trial.gain for trial in program.tuning] == pytest.approx([0.5, 0, 0])
+    assert [trial.gain for trial in program.tuning] == pytest.approx([0.5, 0, 0, 0])
     assert margin in str(program.explain("dense"))
     assert margin in str(model.diagnose(FEED, tune=True))
 

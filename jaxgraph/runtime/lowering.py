@@ -99,6 +99,8 @@ class Lowering:
         with jax.disable_jit(not node.bodies):
             if self.is_embedded and ynnpack.is_faulty(self.platform):
                 return ynnpack.lower_fenced(node.op, *arrays, **attrs)
+            if ynnpack.needs_float32(node.op, self.platform, arrays):
+                return ynnpack.lower_in_float32(node.op, *arrays, **attrs)
             return definition.lower(*arrays, **attrs)
 
     def _call(

@@ -1,12 +1,15 @@
-"""Keeps JAX 0.10's YNNPACK, the library behind XLA's CPU fusions, from changing results.
+"""Keeps YNNPACK, the library behind XLA's CPU fusions, from changing results.
 
-Its fusions with a reduction miscompile some dots and convolutions, lose the NaNs of a maximum, and
-overflow `exp` too early. Our own compilations turn them off. Those of a user, of `to_jax` or of an
-exported program, do not, so there the ops at risk are fenced off.
+In JAX 0.10 its fusions with a reduction miscompile some dots and convolutions, lose the NaNs of a
+maximum, and overflow `exp` too early. Our own compilations turn them off. Those of a user, of
+`to_jax` or of an exported program, do not, so there the ops at risk are fenced off.
+
+In JAX 0.12 it makes NaNs where two bfloat16 maxima or minima of one fusion share a bound.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,15 +21,23 @@ from jaxgraph.ops.registry import OPS, Array
 
 ONLY_DOTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
-_WRONG_IF_FUSED = frozenset(
-    {"max", "min", "relu", "bias_activation", "hard_sigmoid", "max_of_taps", "exp", "expm1"}
-)
+_BOUNDS = frozenset({"max", "min", "relu", "bias_activation"})
+_WRONG_IF_FUSED = _BOUNDS | {"hard_sigmoid", "max_of_taps", "exp", "expm1"}
 # A reduction -> a number that it prefers to 0
 _LOSE_NANS = {"reduce_max": 1, "max_pool": 1, "reduce_min": -1}
 
 
 def is_faulty(platform: str) -> bool:
     return platform == "cpu" and jax.__version_info__ < (0, 12)
+
+
+def needs_float32(op: str, platform: str, operands: Sequence[Array]) -> bool:
+    return op in _BOUNDS and platform == "cpu" and operands[0].dtype == jnp.bfloat16
+
+
+def lower_in_float32(op: str, /, *operands: Array, **attrs: Any) -> Array:
+    wide = (x.astype(jnp.float32) for x in operands)
+    return OPS[op].lower(*wide, **attrs).astype(jnp.bfloat16)
 
 
 def lower_fenced(op: str, /, *operands: Array, **attrs: Any) -> Any:

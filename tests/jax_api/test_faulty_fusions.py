@@ -53,3 +53,19 @@ def test_the_backward_pass_is_right():
     gradient = jax.jit(jax.grad(lambda p, x, mix: (fn(p, {"x": x})["y"] * mix).sum()))
     expected = np.full(64, mix.sum(dtype="f8") / 2, "f4")
     assert_same(np.asarray(gradient(params, x, mix)["b"]), expected)
+
+
+@pytest.mark.parametrize(
+    "bound", ["Relu({})", "Min({}, one)", "Max({}, one)", "Clip({}, zero, one)"]
+)
+def test_bfloat16_bounds_around_a_product_that_is_summed(bound):
+    def network(kind, dtype):
+        nodes = f"a = {bound.format('x')} b = MatMul(a, w) c = {bound.format('b')}"
+        text = f"g ({kind}[256,64] x) => (y) {{ {nodes} y = ReduceSum(c, axes) }}"
+        weights = {"w": floats(64, 64) / 8, "zero": np.array(0), "one": np.array(1)}
+        model = parse(text, axes=ints(1), **{name: x.astype(dtype) for name, x in weights.items()})
+        return model, {"x": floats(256, 64).astype(dtype)}
+
+    model, feed = network("bfloat16", jax.numpy.bfloat16)
+    y = jaxgraph.load(model).run(feed, target="cpu")["y"].astype(np.float32)
+    assert_same(y, oracle(*network("float", np.float32))["y"], 3e-2)

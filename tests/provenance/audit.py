@@ -107,7 +107,7 @@ def faults(program):
                 r" reduce\(",
             ):  # a dot of one row
                 homes = homes or [name for name in node.kernels if re.search(sum_, texts[name])]
-            if "depthwise_conv_by_taps" in node.rules:
+            if {"depthwise_conv_by_taps", "narrow_conv_by_taps"} & set(node.rules):
                 taps = rf" multiply\(.*{re.escape(escape(node.id))}"
                 homes = [name for name in node.kernels if re.search(taps, texts[name])]
             if not 1 <= len(homes) <= 2:

@@ -18,7 +18,7 @@ def demo():
 
 def residual():
     model = parse(
-        """g (float[1,32,16,16] x) => (float[1,10] y) {
+        """g (float[1,64,16,16] x) => (float[1,10] y) {
           [conv1] a = Conv<pads=[1,1,1,1]>(x, w1, b1)   [relu1] b = Relu(a)
           [conv2] c = Conv(b, w2, b2)                   [side] s = Conv(x, w3, b3)
           [join] d = Add(c, s)                          [relu2] e = Relu(d)
@@ -26,16 +26,16 @@ def residual():
           [mean] h = GlobalAveragePool(f)               [flat] i = Flatten(h)
           [head] y = Gemm<transB=1>(i, w4, b4)
         }""",
-        w1=floats(32, 32, 3, 3),
-        w2=floats(64, 32, 1, 1),
-        w3=floats(64, 32, 1, 1, seed=1),
+        w1=floats(64, 64, 3, 3),
+        w2=floats(64, 64, 1, 1),
+        w3=floats(64, 64, 1, 1, seed=1),
         w4=floats(10, 64),
-        b1=floats(32),
+        b1=floats(64, seed=2),
         b2=floats(64),
         b3=floats(64, seed=1),
         b4=floats(10),
     )
-    return model, {"x": floats(1, 32, 16, 16)}
+    return model, {"x": floats(1, 64, 16, 16)}
 
 
 def transformer(layers=2, width=256):

@@ -53,7 +53,7 @@ def test_a_conversation_that_outgrows_its_cache(kind):
     for feed in feeds:
         with poisoned():
             assert_same(decoder.run(feed), expected(feed))
-        assert calls(decoder._state.runner.first)[0] >= LAYERS - 1
+        assert calls(decoder._session.state.runner.first)[0] >= LAYERS - 1
 
 
 @both_kinds
@@ -62,7 +62,7 @@ def test_each_cache_stays_in_its_memory(kind):
     addresses = []
     for feed in feeds:
         decoder.run(feed)
-        addresses.append([x.unsafe_buffer_pointer() for x in decoder._state._held.buffers])
+        addresses.append([x.unsafe_buffer_pointer() for x in decoder._session.state.held.buffers])
     assert addresses[1] == addresses[2] == addresses[3]
 
 
@@ -91,7 +91,7 @@ def test_ctrl_c_between_two_layers_undoes_the_step(kind):
     decoder, expected, (*feeds, last) = conversation(kind, 60, 2)
     for feed in feeds:
         decoder.run(feed), expected(feed)
-    regional = decoder._state.runner.first.regional
+    regional = decoder._session.state.runner.first.regional
     planned, handler = list(regional._steps), signal.getsignal(signal.SIGINT)
 
     def interrupted(*arguments):
@@ -121,12 +121,12 @@ def test_the_next_capacity_is_compiled_ahead_and_changes_no_bit(length):
         return compile(executable, options)
 
     results = [decoder.run(prompt), decoder.run(first)]
-    head = decoder._state.runner.first.regional.schedule.calls[-1].region
+    head = decoder._session.state.runner.first.regional.schedule.calls[-1].region
     wait_for_helpers()
     with mock.patch.object(Executable, "_compile", noted):
         results += map(decoder.run, others)
     assert stalls == ["move_state"]
-    assert decoder._state.runner.first.regional.schedule.calls[-1].region is head
+    assert decoder._session.state.runner.first.regional.schedule.calls[-1].region is head
 
     with mock.patch.object(Buckets, "_compile_ahead"):
         alone = jaxgraph.load(proto).with_state(STATE)
@@ -140,7 +140,7 @@ from tests.state import decoders
 decoder = jaxgraph.load(proto := decoders.built(20)).with_state(decoders.STATE)
 for feed in decoders.steps(proto, np.ones((1, 5)), [1]):
     decoder.run(feed)
-assert decoder._state.runner.first.regional
+assert decoder._session.state.runner.first.regional
 """
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
@@ -152,4 +152,4 @@ def test_small_layers_are_called_several_at_once(monkeypatch):
     dims = {"batch": 1, "new": 1, "past": range(2, 60), "head_size": decoders.SIZE}
     with mock.patch.object(Buckets, "_compile_ahead"):
         decoder = jaxgraph.load(decoders.built(30)).with_state(STATE, dims=dims)
-    assert 3 <= calls(decoder._state.runner.first)[0] <= 10
+    assert 3 <= calls(decoder._session.state.runner.first)[0] <= 10

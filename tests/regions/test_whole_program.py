@@ -103,4 +103,4 @@ def test_a_bucket_that_xla_refuses_in_warm_up_leaves_its_sizes_exact():
 def test_a_gpu_has_no_regions():
     for target in ("cpu", "h100"):
         step = jaxgraph.load(PROTO).with_state({"x": "y"}, dims={"n": 3}, target=target)
-        assert bool(calls(step._state.runner.first)) == (target == "cpu")
+        assert bool(calls(step._session.state.runner.first)) == (target == "cpu")

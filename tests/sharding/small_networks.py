@@ -115,15 +115,15 @@ def test_only_weights_that_are_split_alike_by_rows_are_merged():
 @pytest.mark.parametrize("target", networks.TARGETS)
 def test_a_kernel_stays_split_through_batch_norm_and_a_change_of_layout(target):
     proto = parse(
-        """g (float[1,32,16,16] x) => (y) {
+        """g (float[1,64,16,16] x) => (y) {
           [wide] a = Conv<pads = [1,1,1,1]>(x, w1)  [norm] b = BatchNormalization(a, s, t, m, v)
           [relu] c = Relu(b)  [narrow] y = Conv(c, w2)
         }""",
-        w1=floats(32, 32, 3, 3),
-        w2=floats(6, 32, 1, 1),
-        **{name: 1 + floats(32, seed=ord(name)) ** 2 for name in "stmv"},
+        w1=floats(64, 64, 3, 3),
+        w2=floats(6, 64, 1, 1),
+        **{name: 1 + floats(64, seed=ord(name)) ** 2 for name in "stmv"},
     )
-    feed, mesh = {"x": floats(1, 32, 16, 16)}, ROW if target == "cpu" else ROW.abstract_mesh
+    feed, mesh = {"x": floats(1, 64, 16, 16)}, ROW if target == "cpu" else ROW.abstract_mesh
     shardings = {"w1": P("model"), "w2": P(None, "model")}
     program = jaxgraph.load(proto).compile(feed, mesh=mesh, shardings=shardings, target=target)
     assert collectives(program) == {("all-reduce", "narrow")}

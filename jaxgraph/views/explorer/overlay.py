@@ -95,8 +95,8 @@ def of_comparison(comparison: ModelComparison) -> Overlay:
 
 def of_quantization(quantization: Quantization) -> Overlay:
     def facts(node: QuantizedNode) -> list[Fact]:
-        texts = {"Weights": node.weights, "Input": node.activations, "Method": node.method}
-        texts["Bytes"] = f"{node.bytes_before:,} became {node.bytes_after:,}"
+        texts = {"weights": node.weights, "input": node.activations, "method": node.method}
+        texts["bytes"] = f"{node.bytes_before:,} became {node.bytes_after:,}"
         return [Fact(term, text) for term, text in texts.items() if text]
 
     errors = {node.id: node.error for node in quantization if node.error is not None}
