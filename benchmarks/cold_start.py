@@ -47,7 +47,7 @@ def in_new_process(function: Callable[..., Any], *arguments: str) -> Any:
 def _warm_ratios(
     regional: Callable[[], object], whole: Callable[[], object], peer: Callable[[], object]
 ) -> str:
-    times = timing.race({"regional": regional, "whole": whole, "peer": peer}, rounds=5)
+    times = timing.race({"regional": regional, "whole": whole, "peer": peer}, rounds=15)
     return (
         f"warm {times['regional'] / times['peer']:.2f} times the peer's, and "
         f"{times['regional'] / times['whole']:.2f} times that after warm_up"

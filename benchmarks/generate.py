@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
     parser.add_argument("--genai", help="a Python with onnxruntime-genai")
+    parser.add_argument("--warm-up", action="store_true", help="time whole programs, not regions")
     arguments = parser.parse_args()
     print(timing.describe_machine())
     print("; ".join(f"{case}: {n} ids and {count} more" for case, (n, count) in CASES.items()))
@@ -99,6 +100,8 @@ def main() -> None:
             peers = {"jaxgraph": ours(model), "onnxruntime": onnx_runtime(model, path)}
             peers |= {"genai": third} if third else {}
             for case in arguments.cases:
+                if arguments.warm_up:
+                    model.with_state().warm_up(batch_size=1, max_length=sum(CASES[case]))
                 rounds = arguments.rounds * (5 if case == "short-prompt" else 1)
                 print(measure(name, case, peers, rounds), flush=True)
 
