@@ -71,7 +71,7 @@ class Decoder:
         known = _decoders.setdefault(compiler, Cache(_DECODERS_KEPT))
         return known.get((pairs, roles), lambda: cls(compiler, pairs, roles))
 
-    def runner(self, options: Options) -> Runner:
+    def runner(self, options: Options, in_regions: bool = True) -> Runner:
         dims = {dim for each in self._graph.inputs.values() for dim in each.shape or ()}
         ladders = {name: Ladder(sizes) for name, sizes in options.buckets or () if name in dims}
         options = dataclasses.replace(options, buckets=())
@@ -79,7 +79,7 @@ class Decoder:
         compilation = self._compiler.compilation(
             options, {CHUNK: Ladder(CHUNK_LENGTHS)} | ladders, state
         )
-        return Runner(self._compiler, options, compilation)
+        return Runner(self._compiler, options, compilation, is_strict=not in_regions)
 
     def accept(self, given: Any, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Copies of the inputs that only the user can give."""

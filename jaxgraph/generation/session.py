@@ -121,7 +121,7 @@ class Session(ProcessLocal):
             self.state.warm_up()
         if not generates:
             return
-        decoder, runner = self._decoder()
+        decoder, runner = self._decoder(in_regions=False)
         batches, longest = decoder.sizes_in(expected) if expected else ([1], _WARM_LENGTH)
         batches = batches if batch is None else [require_count("batch_size", batch)]
         longest = longest if max_length is None else require_count("max_length", max_length)
@@ -129,7 +129,7 @@ class Session(ProcessLocal):
             warm_up(decoder, runner, each, longest, {} if inputs is None else inputs)
         self.shown = self.shown if self.shown.has_begun else runner
 
-    def _decoder(self) -> tuple[Decoder, Runner]:
+    def _decoder(self, in_regions: bool = True) -> tuple[Decoder, Runner]:
         if self._roles is None:
             raise Error(self._obstacle)
         runner = self.state.runner
@@ -138,7 +138,7 @@ class Session(ProcessLocal):
                 f'the target {target.name!r} only compiles: to generate, use "gpu" or "cpu"'
             )
         decoder = Decoder.of(runner.compiler, self.state.pairs, self._roles)
-        return decoder, decoder.runner(runner.options)
+        return decoder, decoder.runner(runner.options, in_regions)
 
     def _begin_conversation(self) -> Conversation:
         conversation = Conversation(*self._decoder())

@@ -15,6 +15,7 @@ import pytest
 import jaxgraph
 from jaxgraph.compiler.buckets import Buckets
 from jaxgraph.runtime.executable import Executable
+from jaxgraph.runtime.regional import Regional
 from tests.buckets.support import poisoned
 from tests.graphs import wait_for_helpers
 from tests.regions.support import calls
@@ -54,6 +55,16 @@ def test_a_conversation_that_outgrows_its_cache(kind):
         with poisoned():
             assert_same(decoder.run(feed), expected(feed))
         assert calls(decoder._session.state.runner.first)[0] >= LAYERS - 1
+
+
+@pytest.mark.parametrize("has_generated", [False, True])
+def test_after_a_warm_up_generate_runs_whole_programs(has_generated, monkeypatch):
+    model = jaxgraph.load(decoders.spelled_out(3))
+    if has_generated:
+        model.with_state().generate([[1, 2]], max_new_tokens=3)
+    model.with_state().warm_up(max_length=6)
+    monkeypatch.setattr(Regional, "__call__", lambda *_: pytest.fail("a region has run"))
+    assert len(model.with_state().generate([[1, 2]], max_new_tokens=3)[0]) == 3
 
 
 @both_kinds
