@@ -147,7 +147,7 @@ def volume_conv_by_planes(b: Builder, root: Node) -> Outcome:
     kernel = rearranged(b, "transpose", kernel, perm=(1, 2, 0, 3, 4))
     kernel = rearranged(b, "reshape", kernel, shape=(*window, depth * inputs, filters))
     in_plane = {name: each[1:] for name, each in _geometry(root).items()}
-    y = b.conv(x, kernel, *bias, **root.attrs | in_plane)
+    y = b.conv(x, kernel, *bias, **{**root.attrs, **in_plane})
     return b.reshape(y, shape=root.output.shape)
 
 
