@@ -62,12 +62,13 @@ test-models: $(FULL) models
 
 benchmark: $(FULL) models
 	$(BIN)/pip $(INSTALL) openvino onnxslim onnxsim onnxscript scikit-image "tokenizers<1"
-	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" \
+	for each in speed "speed --batch 8" "speed --tokens 16 bert distilgpt2 minilm" "speed --tokens 8 minilm" \
 		buckets index_checks dots startup symbols scale growth load debugging explorer \
 		optimizers "optimizers --fused minilm bert smollm2-optimum" quantization \
 		decoding op_families quantization_errors cold_start trees tuning token_kernels; do \
 		$(BIN)/python -m benchmarks.$$each || exit; done
 	$(BIN)/python -m benchmarks.generate --genai $(EXPORT_VENV)/bin/python
+	$(BIN)/python -m benchmarks.generate --warm-up --cases tokens short-prompt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

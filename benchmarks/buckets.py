@@ -101,7 +101,7 @@ def measure(stream: str, label: str = "", **options: Any) -> None:
         warm = {key: sum(each[key] for each in races) for key in runs}
     print(
         f"{label or stream}: {len(feeds)} calls, {count} executables. "
-        f"From the file {cold:.1f} s, {cold / peer_cold:.1f} times the peer's {peer_cold:.2f} s. "
+        f"Cold {cold:.1f} s, {cold / peer_cold:.1f} times the peer's {peer_cold:.2f} s. "
         f"Warm {warm['ours']:.2f} s, {warm['ours'] / warm['peer']:.2f} times."
     )
 

@@ -31,6 +31,9 @@ def measure(name: str, batch: int, tokens: int, rounds: int, bfloat16: bool) -> 
     run = functools.partial(model.run, target="cpu")
     notes = [f"first call {timing.seconds(lambda: run(feed)):.1f} s"]
     calls = {"ORT": lambda: session.run(None, feed), "ours": lambda: run(feed)}
+    # Of a model of its own, since `run` would take the whole program too.
+    program = jaxgraph.load(path).compile(feed, target="cpu")
+    calls["compiled"] = lambda: program.run(feed)
     if name in FLOAT32 and bfloat16:
         calls["bfloat16"] = lambda: run(feed, precision="bfloat16")
         (ours,), (theirs,) = run(feed, precision="bfloat16").values(), session.run(None, feed)
