@@ -62,12 +62,12 @@ def after_step(
             break
     if new.ndim != 2 or new.shape[1] > width or new.dtype.kind != "i":
         return None
-    (batch, count), ids = new.shape, np.full((len(new), width), UNKNOWN)
+    (batch, count), ids = new.shape, np.zeros((len(new), width), np.int64) + UNKNOWN
     if before and before.ids.shape == (batch, width - count):
         ids[:, : width - count] = before.ids
     mask = np.asarray(values.get(roles.attention_mask or ""))
     is_seen = mask != 0 if mask.shape == ids.shape else np.ones(ids.shape, bool)
-    starts = np.full((batch, 1), width - count)
+    starts: Any = width - count
     if roles.padding is Padding.RIGHT:  # only the mask's sum counts
         lengths = is_seen.sum(1, keepdims=True)
         starts, is_seen = np.maximum(lengths - count, 0), np.arange(width) < lengths
