@@ -19,10 +19,10 @@ from typing import Any
 
 import numpy as np
 
-import jaxgraph
 from benchmarks import generation, llama, timing, zoo
 from benchmarks.buckets import QUERY_LENGTHS
 from benchmarks.startup import peak_bytes
+from jaxgraph import load  # now, since the package imports on first use
 
 PROMPT, TOKENS = 32, 200
 _RNG = np.random.default_rng(0)
@@ -58,8 +58,8 @@ def stream(name: str) -> str:
     path, feeds = zoo.path(name), [zoo.inputs(name, *each) for each in STREAMS[name]]
     runs: dict[str, Callable[[Any], object]] = {}
 
-    def cold(key: str, load: Callable[[], Callable[[Any], object]]) -> None:
-        runs[key] = load()
+    def cold(key: str, make: Callable[[], Callable[[Any], object]]) -> None:
+        runs[key] = make()
         warm(key, feeds)
 
     def warm(key: str, feeds: Sequence[generation.Feed]) -> None:
@@ -69,11 +69,11 @@ def stream(name: str) -> str:
     def session() -> Callable[[Any], object]:
         return functools.partial(timing.onnx_runtime(path).run, None)
 
-    ours = timing.seconds(lambda: cold("regional", lambda: jaxgraph.load(path).run))
+    ours = timing.seconds(lambda: cold("regional", lambda: load(path).run))
     peer = timing.seconds(lambda: cold("peer", session))
     # The first sizes are compiled exactly, so that these calls take the same programs.
     same = [feeds[0]] * (_WARM_CALLS if name.startswith("minilm") else 1)
-    runs["whole"] = jaxgraph.load(path).compile(feeds[0]).run
+    runs["whole"] = load(path).compile(feeds[0]).run
     calls = (functools.partial(warm, key, same) for key in ("regional", "whole", "peer"))
     return (
         f"{len(feeds)} calls in {ours:.1f} s, {ours / peer:.2f} times the peer's {peer:.2f} s; "
@@ -89,7 +89,7 @@ def _steps(conversation: generation.Conversation, count: int) -> list[float]:
 
 
 def _conversation(path: Path, is_whole: bool = False) -> generation.Conversation:
-    model = jaxgraph.load(path)
+    model = load(path)
     decoder = model.with_state(generation.STATE)
 
     def run_whole(feed: generation.Feed) -> Any:
@@ -145,7 +145,7 @@ def first_result(folder: str) -> float:
     path, feed = zoo.path("bert"), zoo.inputs("bert")
     if not folder:
         return timing.seconds(lambda: timing.onnx_runtime(path).run(None, feed))
-    return timing.seconds(lambda: jaxgraph.load(path, cache_dir=folder).run(feed))
+    return timing.seconds(lambda: load(path, cache_dir=folder).run(feed))
 
 
 def restart() -> str:

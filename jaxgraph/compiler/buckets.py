@@ -34,6 +34,7 @@ from jaxgraph.ir.types import TensorType
 from jaxgraph.rewrites.padding import limits, pad
 from jaxgraph.rewrites.padding.caches import tie_masks
 from jaxgraph.util import ahead
+from jaxgraph.util.ahead import Task
 from jaxgraph.util.cache import Cache
 
 _SITES_KEPT = 256
@@ -130,12 +131,20 @@ class Buckets:
             plans = self._plans.buckets_at(site)
             plan = next((each for each in plans if self._origins[each] == origin), None)
             if plan is None:
+                grown = self._grown(origin, values) if request.manner.in_regions else None
+                if grown in map(self._origins.__getitem__, plans):
+                    grown = None
+                begin_next = functools.partial(self._compile_ahead, grown, request)
                 try:
-                    plan = self._plans.add_bucket(site, self._compile(origin, row, request))
+                    plan = self._compile(origin, row, request, begin_next)
                 except Error:  # the capacity may pass a limit that the size does not
                     return None
-                if plan.stage.regional:
-                    self._compile_ahead(origin, values, plans, request)
+                self._plans.add_bucket(site, plan)
+                next_stage = begin_next() if plan.stage.regional else None
+                if next_stage and _steps_left(origin, values) < _STEPS_TO_COMPILE:
+                    # One wait before a reply is better than a second within it.
+                    with contextlib.suppress(Error):
+                        next_stage()
         if call := plan.bind(key):
             self._note(call)
         return call and self._plans.remember(key, call)
@@ -158,27 +167,21 @@ class Buckets:
                 return None
             return origin._replace(ranges=self._ranges(source, grown))
 
-    def _compile_ahead(
-        self, origin: _Origin, values: Sequence[int], plans: Iterable[CallPlan], request: Request
-    ) -> None:
+    def _compile_ahead(self, grown: _Origin | None, request: Request) -> Callable[[], Stage] | None:
         """The next stage of a growing cache. It gets its plan only when a call needs one."""
-        grown = self._grown(origin, values)
-        if grown is None or grown in map(self._origins.__getitem__, plans):
-            return
+        if grown is None:
+            return None
         make = functools.partial(self._stage, grown, request)
-        once = self._ahead.setdefault(grown, functools.partial(Cache[Stage](1).get, grown, make))
+        new = functools.partial(Cache[Stage](1).get, grown, make)
+        if (once := self._ahead.setdefault(grown, new)) is new:
+            ahead.start(once)
         for old in list(self._ahead)[:-_AHEAD_KEPT]:
             self._ahead.pop(old, None)
-        lengths = origin.source.cache_lengths.intersection(origin.source.dimensions.free)
-        if min(origin.ranges[i][-1] - values[i] for i in lengths) >= _STEPS_TO_COMPILE:
-            ahead.start(once)
-        else:  # one wait before a reply is better than a second within it
-            with contextlib.suppress(Error):
-                once()
+        return once
 
-    def _stage(self, origin: _Origin, request: Request) -> Stage:
-        source, ranges, _ = origin
-        return self.stages.padded(request.frontier, source, ranges, request.cause, request.manner)
+    def _stage(self, origin: _Origin, request: Request, meanwhile: Task = tuple) -> Stage:
+        (source, ranges, _), cause, manner = origin, request.cause, request.manner
+        return self.stages.padded(request.frontier, source, ranges, cause, manner, meanwhile)
 
     def _wider(self, own: _Origin, key: Key, values: Sequence[int]) -> _Origin:
         """The buckets of several dimensions multiply, and traffic would never stop compiling.
@@ -319,10 +322,15 @@ class Buckets:
             largest[i] = ranges[i][-1]
         return *ranges, *limits(dimensions, ranges, sizes)
 
-    def _compile(self, origin: _Origin, row: tuple[int, ...], request: Request) -> CallPlan:
+    def _compile(
+        self, origin: _Origin, row: tuple[int, ...], request: Request, meanwhile: Task
+    ) -> CallPlan:
         source, bucket_ranges, variables = origin
         begun = self._ahead.pop(origin, None)
-        stage = begun() if begun and request.manner.in_regions else self._stage(origin, request)
+        if begun and request.manner.in_regions:
+            stage = begun()
+        else:
+            stage = self._stage(origin, request, meanwhile)
         assert stage.bucket is not None
         ranges = [range(size, size + 1) for size in row]
         for position, sizes in zip(variables, bucket_ranges, strict=False):
@@ -381,6 +389,12 @@ class Buckets:
             causes = "; ".join(map(str, pinned.values()))
             message = f"each new size is a compilation, {VARIANTS_BEFORE_WARNING} so far: {causes}"
             warnings.warn(message, PerformanceWarning, stacklevel=2)
+
+
+def _steps_left(origin: _Origin, values: Sequence[int]) -> int:
+    """Until a cache outgrows the bucket."""
+    lengths = origin.source.cache_lengths.intersection(origin.source.dimensions.free)
+    return min(origin.ranges[i][-1] - values[i] for i in lengths)
 
 
 def _opened(type: DataType, slot: Any, variables: Mapping[Place, int]) -> DataType:

@@ -25,7 +25,7 @@ from jaxgraph.ops.registry import OPS
 _NODE_WORK = 64 << 10  # what even the smallest node costs
 _PRODUCT_WORK = 1 << 20  # and the smallest product, which wakes the threads
 _TERMS_PER_BYTE = 16  # of a product, in the same time
-LEAST_WORK = 24 << 20  # of a piece, to which its call adds 0.1 ms
+LEAST_WORK = 8 << 20  # of a piece, to which its call adds 0.04 ms
 EXECUTABLE_COST = 8  # the nodes that take as long to compile as an empty executable
 _ROUNDS = 10  # each of which may read the whole text again
 _FEWEST_READERS = 3  # of a value that the layers share

@@ -33,6 +33,7 @@ from jaxgraph.runtime.executable import Dump, Executable, KeySequence
 from jaxgraph.runtime.regional import Region, Regional
 from jaxgraph.runtime.weights import WeightStore
 from jaxgraph.util import ahead, progress
+from jaxgraph.util.ahead import Task
 from jaxgraph.util.cache import Cache
 from jaxgraph.util.cache_folder import CacheFolder
 
@@ -139,7 +140,10 @@ class Stages:
         ranges: Sequence[range],
         cause: str,
         manner: Manner,
+        meanwhile: Task = tuple,
     ) -> Stage:
+        """`meanwhile` is called if the stage has regions, once XLA needs no more of Python."""
+
         def make(phase: Phase) -> _Built:
             with source.lock:
                 state = self._state_of(frontier)
@@ -148,7 +152,7 @@ class Stages:
                 )
             return imported, source.imported.graph, bucket
 
-        return self._compile(make, frontier, cause, manner)
+        return self._compile(make, frontier, cause, manner, meanwhile)
 
     def mover(self, old: forms.Form, new: forms.Form, has_offsets: bool) -> Executable:
         """What takes a buffer of the state to another form, on the device."""
@@ -172,7 +176,12 @@ class Stages:
 
     @exhaustion_as_error
     def _compile(
-        self, make: Callable[[Phase], _Built], frontier: Frontier, cause: str, manner: Manner
+        self,
+        make: Callable[[Phase], _Built],
+        frontier: Frontier,
+        cause: str,
+        manner: Manner,
+        meanwhile: Task = tuple,
     ) -> Stage:
         with progress.compiling() as begin:
             seconds = dict[str, float]()
@@ -190,18 +199,20 @@ class Stages:
                 # A whole program in the cache's folder is quicker to load than regions to compile.
                 if manner.in_regions and not stage.executable.restore():
                     with timed("compile"):
-                        stage = dataclasses.replace(stage, regional=self._regional(stage))
+                        stage = dataclasses.replace(
+                            stage, regional=self._regional(stage, meanwhile)
+                        )
                 if stage.regional is None:
                     _compile_whole(stage, manner, timed)
         for node in stage.imported.host_nodes:
             log.info("%s runs on the host: %s", node.source, node.reason)
         return stage
 
-    def _regional(self, stage: Stage) -> Regional | None:
+    def _regional(self, stage: Stage, meanwhile: Task) -> Regional | None:
         whole, heirs = stage.executable, stage.holding.heirs
         regional = regional_of(whole, heirs, self._regions, self.options, self.store, self._cache)
         try:
-            return regional and regional.compile()
+            return regional and regional.compile(meanwhile)
         except Error:  # a tensor between two regions may pass a limit. The whole program decides.
             return None
 

@@ -22,10 +22,11 @@ from jax import lax
 from jaxgraph.ops.registry import Array
 
 
-def quotient(a: Array, b: Array) -> Array:
-    """`a / b` for two arrays of float32, or of float64."""
+def quotient(a: Array, b: Array, by_count: bool = False) -> Array:
+    """`a / b` for two arrays of float32, or of float64. A count is known when compiling."""
     rank = max(a.ndim, b.ndim)
-    return _primitive().bind(*(lax.broadcast_to_rank(x, rank) if x.ndim else x for x in (a, b)))
+    operands = (lax.broadcast_to_rank(x, rank) if x.ndim else x for x in (a, b))
+    return _primitive().bind(*operands, by_count=by_count)
 
 
 def _disguised(a: Array, b: Array) -> Array:
@@ -48,20 +49,29 @@ def _through_float64(a: Array, b: Array) -> Array:
     return (a.astype(np.float64) * (1 / b.astype(np.float64))).astype(np.float32)
 
 
+def _on_cpu(a: Array, b: Array, by_count: bool) -> Array:
+    """XLA gives a mean's division a kernel of its own, but fuses a product into its users."""
+    return _through_float64(a, b) if by_count else _disguised(a, b)
+
+
 @functools.cache
 def _primitive() -> Any:
-    from jax.extend.core import Primitive
     from jax.interpreters import ad, batching, mlir
 
-    def lower(divide: Callable[[Array, Array], Array], *arguments: Any) -> Any:
+    def lower(divide: Callable[..., Array], *arguments: Any, by_count: bool) -> Any:
         with jax.enable_x64(True):
-            return mlir.lower_fun(divide, multiple_results=False)(*arguments)
+            function = mlir.lower_fun(lambda a, b: divide(a, b, by_count), multiple_results=False)
+            return function(*arguments)
 
-    primitive = Primitive("quotient")
-    primitive.def_impl(_disguised)
-    primitive.def_abstract_eval(lambda a, b: jax.make_jaxpr(lax.div)(a, b).out_avals[0])
-    ad.defjvp2(primitive, lambda da, y, a, b: da / b, lambda db, y, a, b: -db * (y / b))
+    primitive = type(lax.div_p)("quotient")  # `jax.extend` has the class too, and imports Pallas
+    primitive.def_impl(lambda a, b, **_: _disguised(a, b))
+    primitive.def_abstract_eval(lambda a, b, **_: jax.make_jaxpr(lax.div)(a, b).out_avals[0])
+    ad.defjvp2(primitive, lambda da, y, a, b, **_: da / b, lambda db, y, a, b, **_: -db * (y / b))
     batching.defbroadcasting(primitive)
-    mlir.register_lowering(primitive, functools.partial(lower, _disguised))
-    mlir.register_lowering(primitive, functools.partial(lower, _through_float64), platform="cuda")
+    for platform, divide in (
+        (None, lambda a, b, _: _disguised(a, b)),
+        ("cuda", lambda a, b, _: _through_float64(a, b)),
+        ("cpu", _on_cpu),
+    ):
+        mlir.register_lowering(primitive, functools.partial(lower, divide), platform)
     return primitive

@@ -111,6 +111,7 @@ for _name, _function in (_UNARY | _COMMUTATIVE | _ORDERED).items():
 @portable_op(elementwise=True, broadcasts=True)
 def div(xp: Namespace, a: Array, b: Array | float) -> Array:
     """Integers round toward zero. Every op divides with this, since `/` is not exact in XLA."""
+    by_count = isinstance(b, int)
     b = np.array(b, a.dtype) if isinstance(b, int | float) else b
     require_one_type(a, b)
     if is_integer(a.dtype):
@@ -119,7 +120,7 @@ def div(xp: Namespace, a: Array, b: Array | float) -> Array:
         return _wrapping(lax.div, *jnp.broadcast_arrays(a, b))
     if xp is np or not is_float(a.dtype):
         return a / b
-    return quotient(widen(a), widen(b)).astype(a.dtype)
+    return quotient(widen(a), widen(b), by_count).astype(a.dtype)
 
 
 @portable_op(elementwise=True)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -74,18 +75,24 @@ def packed_slab_matmul(
     scales, zeros = (each.astype(np.float32)[:, None] for each in (scales, zeros))
     unit = 1 / (height << bits)  # of a code, so that no sum overflows before it is scaled
     scales, zeros = scales * (height << bits), zeros * unit
+    words_at = [slabs[:, :, i] for i in range(height // per_word)]
+    halves = [x for word in words_at for x in (word, lax.shift_right_logical(word, np.int32(16)))]
 
-    def term(i: int, factor: Array) -> Array:
-        word, shift = slabs[:, :, i // per_word], i % per_word * bits
-        if shift >= 16:
-            word, shift = lax.shift_right_logical(word, np.int32(16)), shift - 16
-        # The code stays where it lies, in the mantissa of a float whose digit there is one unit.
+    # A code stays where it lies, in the mantissa of a float whose digit there is one unit.
+    # The halves share these, since XLA takes as long to merge equal ops as to compile them.
+    def constants(shift: int) -> list[Array]:
         base = np.float32(unit * 2 ** (23 - shift))
-        raised = word & (2**bits - 1 << shift) | base.view(np.int32)
-        # Taken from the sum, the zero point would cancel what a huge input had rounded away.
-        return (lax.bitcast_convert_type(raised, np.float32) - (base + zeros)) * factor
+        parts = np.int32(2**bits - 1 << shift), base.view(np.int32), base + zeros
+        return [jnp.broadcast_to(each, halves[0].shape) for each in parts]
 
-    sums = _sum(map(term, range(height), factors)) * scales
+    def term(pair: tuple[Array, list[Array]], factor: Array) -> Array:
+        half, (mask, exponent, zero) = pair
+        raised = lax.bitwise_or(lax.bitwise_and(half, mask), exponent)
+        # Taken from the sum, the zero point would cancel what a huge input had rounded away.
+        return lax.mul(lax.sub(lax.bitcast_convert_type(raised, np.float32), zero)[None], factor)
+
+    codes = itertools.product(halves, map(constants, range(0, 16, bits)))
+    sums = _sum(map(term, codes, factors)) * scales
     return _total(sums.reshape(len(sums), -1, words.shape[1]), x).astype(x.dtype)
 
 

@@ -66,13 +66,14 @@ class Regional:
         self._constants: list[jax.Array] = []
         self._steps: list[tuple[Any, ...]] = []  # the calls, with nothing left to look up
 
-    def compile(self) -> Self:
+    def compile(self, meanwhile: ahead.Task) -> Self:
         """Python traces the next region, and then lays out the weights, while XLA compiles."""
         with ahead.queue(ahead.thread_count()) as add:
             for region in sorted(self.regions, key=lambda region: -len(region.graph)):
                 if not region.restore():
                     region.lower()
                     add(region.compile)
+            meanwhile()
             self._constants = self._whole.on_device(self.schedule.constants)
             for region in reversed(self.regions):
                 region.compile()

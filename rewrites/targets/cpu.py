@@ -141,3 +141,19 @@ def store_residual(b: Builder, root: Node) -> Outcome:
     users = {user.op for user in y.users}
     feeds_product = any(op in OPS and OPS[op].product for op in users)
     return b.stored(y, like=root) if "add" in users and feeds_product else None
+
+
+_NORMS = ("layer_norm", "skip_layer_norm", "embed_layer_norm", "rms_norm")
+
+
+@rule(Op(_NORMS), Op("bitcast", Op("xor", Op("quantize"), "flip")))
+def store_after_division(b: Builder, root: Node) -> Outcome:
+    """Store a norm's result, or quantized activations, that several nodes read.
+
+    XLA would store the quotient within, and repeat the rest for each reader: more passes over
+    memory, and more kernels to compile.
+    """
+    is_bare_norm = root.op in _NORMS and len(root.inputs) == 1
+    if is_bare_norm or len(root.output.users) < 2:
+        return None
+    return b.stored(root.output, like=root)
