@@ -47,6 +47,7 @@ class Condition:
 
 _CPU = Condition("cpu", lambda c: c.platform == "cpu")
 _GPU = Condition("gpu", lambda c: c.platform == "gpu")
+_VNNI = Condition("VNNI", lambda c: c.processor.has_integer_dots)
 _HALF = Condition("half precision", lambda c: c.precision in HALF_TYPES)
 _NOT_HALF = Condition("no half precision", lambda c: c.precision not in HALF_TYPES)
 _NOT_HIGHEST = Condition('not "highest"', lambda c: not c.is_faithful)
@@ -158,6 +159,7 @@ PASSES = (
             quantized.integer_dot,
             # On the CPU, gathering patches and correcting zero points cost more than they save.
             Only([_GPU], quantized.integer_conv),
+            Only([_CPU, _VNNI], quantized.integer_pointwise_conv),
             Only([_RUN, _NO_MESH, _NOT_HIGHEST], small_weights.pack_weight, quantized.float8_dot),
         ),
     ),
@@ -253,6 +255,7 @@ PASSES = (
                 small_weights.float16_dot_in_float32,
                 cpu.sum_bytes_as_floats,
                 cpu.store_after_division,
+                quantized.round_in_float,
                 cpu.store_few_scores,
                 cpu.stack_grouped_queries,
             ),
@@ -307,6 +310,7 @@ TUNABLE: Rules = (
     cpu_windows.small_conv_as_dot,
     cpu_windows.winograd,
     cpu_windows.narrow_conv_by_taps,
+    quantized.integer_pointwise_conv,
     small_weights.weight_in_slabs,
     gpu.attention_to_cudnn,
     decoding.row_product,

@@ -108,35 +108,48 @@ def _for_float16(e: Emitter, q: Value, bias: Value) -> tuple[Value, Value]:
 def _with_projections(
     e: Emitter, q: Value, k: Value, v: Value, bias: Value | None, scale: float, early: float
 ) -> Value | None:
-    products = [found for each in (q, k, v) if (found := _projection(e, each))]
-    if len(products) < 3 or len({product.inputs[0] for product, _ in products}) > 1:
-        return None
+    """With the three products if they are plain ones of one input, or else with their biases."""
     if not q.shape[1::2] == k.shape[1::2] == v.shape[1::2]:
         return None
-    x, width = products[0][0].inputs[0], q.shape[1] * q.shape[3]
-    zeros = Literal(np.zeros(width, q.dtype))
-    weights = [product.inputs[1].constant for product, _ in products]
-    biases = [addend.constant if addend else zeros for _, addend in products]
-    operands = [e.constant(_joined(each, early)) for each in (weights, biases)]
-    mask = bias and full_mask(e, bias, x.shape[1], x.shape[1])
+    terms = [found for each in (q, k, v) if (found := _terms(e, each))]
+    if len(terms) < 3:
+        return None
+    zeros = Literal(np.zeros(q.shape[1] * q.shape[3], q.dtype))
+    biases = _joined([addend.constant if addend else zeros for _, addend in terms], early)
     attrs: dict[str, Any] = {
         "num_heads": q.shape[1],
         "scale": scale,
         "result": merged_type(e.root.output),
     }
-    return e.onnx("Attention", x, *operands, None, None, mask, domain=MICROSOFT, **attrs)
+    operands: list[Value | None]
+    products = [node for rows, _ in terms if (node := _projection(e, rows))]
+    if len(products) == 3 and len({product.inputs[0] for product in products}) == 1:
+        weights = _joined([product.inputs[1].constant for product in products], early)
+        op_type = "Attention"
+        operands = [products[0].inputs[0], e.constant(weights), e.constant(biases), None, None]
+    elif early == 1 and all(addend for _, addend in terms):
+        op_type = "MultiHeadAttention"
+        operands = [*(rows for rows, _ in terms), e.constant(biases), None]
+    else:
+        return None
+    mask = bias and full_mask(e, bias, q.shape[2], k.shape[2])
+    return e.onnx(op_type, *operands, mask, domain=MICROSOFT, **attrs)
 
 
-def _projection(e: Emitter, heads: Value) -> tuple[Node, Value | None] | None:
-    """The product with a weight, and the bias, that make these heads and nothing else."""
+def _terms(e: Emitter, heads: Value) -> tuple[Value, Value | None] | None:
+    """The rows, and the bias, whose sum makes these heads and nothing else."""
     rows, swap = before_split(heads), e.absorbed(heads, "transpose")
     if rows is None or swap is None or len(rows.uses) > 1 or len(swap.inputs[0].uses) > 1:
         return None
-    rows, bias = without_bias(e, rows)
+    return without_bias(e, rows)
+
+
+def _projection(e: Emitter, rows: Value) -> Node | None:
+    """The product with a weight that makes these rows."""
     product = e.absorbed(rows, "matmul")
     if product is None or (weight := product.inputs[1]).constant is None or weight.rank != 2:
         return None
-    return None if weight.constant in e.target.shared_weights else (product, bias)
+    return None if weight.constant in e.target.shared_weights else product
 
 
 def _joined(parts: Sequence[Constant | None], first_factor: float) -> Constant:

@@ -37,6 +37,8 @@ def skip_norm(
     axes: Ints,
     epsilon: float,
 ) -> Value | None:
+    if e.target.quantizes_activations:  # for the CPU, where the op takes twice as long as its parts
+        return None
     add = e.absorbed(x, "add", is_shared=True)
     if add is None or x.rank not in (2, 3) or list(axes) != [x.rank - 1] or is_open(x.shape[-1]):
         return None

@@ -52,6 +52,7 @@ class Target:
     runtime: str | None = None  # whose own ops
     shared_weights: Container[Constant] = ()  # to change one for one user would copy it
     precision: str | None = None  # that the translated graph will get
+    quantizes_activations: bool = False
 
 
 @dataclass(frozen=True, repr=False)

@@ -108,7 +108,10 @@ def dequantize_linear(
     c.require(is_float(dtype) and dtype.itemsize > 1, f"cannot dequantize to {dtype}")
     x = readable(c, x)
     zero_point = zero_point_of(c, x, None if zero_point is None else readable(c, zero_point))
-    operands = aligned(c, x, (scale, zero_point), axis, block_size)
+    operands = list(aligned(c, x, (scale, zero_point), axis, block_size))
+    # No rule may read a weight, and an integer product would subtract the zeros in each run.
+    if is_integer(x.dtype) and (known := c.known(zero_point)) is not None and not known.any():
+        operands[-1] = c.literal(0, x.dtype)
     return c.reshaped(c.dequantize(*operands, to=dtype), x.shape)
 
 

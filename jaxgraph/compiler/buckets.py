@@ -132,7 +132,7 @@ class Buckets:
             plan = next((each for each in plans if self._origins[each] == origin), None)
             if plan is None:
                 grown = self._grown(origin, values) if request.manner.in_regions else None
-                if grown in map(self._origins.__getitem__, plans):
+                if grown and grown in map(self._origins.__getitem__, plans):
                     grown = None
                 begin_next = functools.partial(self._compile_ahead, grown, request)
                 try:

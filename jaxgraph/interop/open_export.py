@@ -152,7 +152,8 @@ class OpenExport:
     ) -> None:
         context, ledger = self._options.rule_context("to_onnx"), graph.ledger
         weights = Weights(graph)
-        target = Target(self.opset, self.runtime, weights, self.precision)
+        quantizes = any("QuantizeLinear" in x.op_type for x in walk(self._source.graph.nodes))
+        target = Target(self.opset, self.runtime, weights, self.precision, quantizes)
         rules, selection = ExportRules(target, weights), self._options.rules
         with _all_as_written(graph):
             driver.apply(graph, rules.passes(selection, context), context, stop_after)

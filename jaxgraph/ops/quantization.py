@@ -9,7 +9,7 @@ from jaxgraph.ir.types import is_float
 from jaxgraph.ops.axes import Axes, Shape, zero
 from jaxgraph.ops.cast import cast, saturating_cast
 from jaxgraph.ops.elementwise import div, require_one_type, widen
-from jaxgraph.ops.registry import Array, Namespace, portable_op
+from jaxgraph.ops.registry import WIDE_VECTORS, Array, Namespace, op, portable_op
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -27,6 +27,17 @@ def dequantize(xp: Namespace, x: Array, scale: Array, zero_point: Array, *, to: 
     exact = _FLOAT32 if is_float(x.dtype) else np.dtype(np.int32)
     steps = cast(xp, x, to=exact) - cast(xp, zero_point, to=exact)
     return (steps.astype(np.float32) * scale.astype(np.float32)).astype(to)
+
+
+@op(elementwise=True, cpu_options=WIDE_VECTORS)
+def fake_quantize(x: Array, scale: Array, zero_point: Array) -> Array:
+    """`dequantize(quantize(x))` in float32, for integer codes. As there, a NaN gets the code 0."""
+    limits, offset = jnp.iinfo(zero_point.dtype), zero_point.astype(np.float32)
+    codes = jnp.rint(div(jnp, x, scale)) + offset
+    # One comparison and a select each, where a maximum would also look for NaN.
+    codes = jnp.where(codes > limits.max, limits.max, codes)
+    low = jnp.where(jnp.isnan(codes), 0, limits.min) if limits.min else 0
+    return (jnp.where(codes >= limits.min, codes, low) - offset) * scale
 
 
 @portable_op(elementwise=True)

@@ -25,6 +25,7 @@ class Codes:
     method: str = "nearest"
     smoothing: np.ndarray | None = None  # by which each column was multiplied
     error: float = 0.0
+    least_peak: float | None = None  # of its input's rows, if no negative element is larger
 
     @property
     def nbytes(self) -> int:

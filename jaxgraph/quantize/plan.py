@@ -24,6 +24,7 @@ from jaxgraph.util import progress
 
 BYTES_AT_A_TIME = 1 << 29  # of Hessians, and of the activations of one sample
 _BAR = 20  # steps
+_WORTH_SMOOTHING = 0.85  # of the error without
 
 
 @dataclasses.dataclass
@@ -112,7 +113,7 @@ def _solve(
     """The siblings share their input, and so its smoothing and its quantization."""
     smoothing = None
     if seen and plan.activations == "int8" and siblings[0].matrix.dtype == np.float32:
-        smoothing = solvers.smoothing(seen.peaks, [each.matrix for each in siblings])
+        smoothing = _smoothing(siblings, seen)
     for weight in siblings:
         served = [x for x in weight.sites if plan.activations_of(weight, x.kind, x.data)]
         activations = plan.activations if served else None
@@ -120,4 +121,23 @@ def _solve(
         biases = (np.abs(constants.get(x.bias, 0)) / grid.scale for x, grid in static)
         steps = functools.reduce(np.maximum, biases, np.zeros(len(weight.matrix), np.float32))
         plan.codes[weight] = codes = solved(weight, type, activations, seen, smoothing, steps)
+        codes.least_peak = _least_peak(weight, seen) if smoothing is None else None
         codes.error = math.hypot(codes.error, max((grid.error for _, grid in static), default=0))
+
+
+def _smoothing(siblings: list[Weight], seen: Channels) -> np.ndarray | None:
+    """None if it gains little. It costs a pass in each run, and moves error into the weights."""
+    factors = solvers.smoothing(seen.peaks, [each.matrix for each in siblings])
+    plain, smoothed = (
+        math.hypot(*(solved(each, "int8", "int8", seen, choice).error for each in siblings))
+        for choice in (None, factors)
+    )
+    return factors if smoothed < _WORTH_SMOOTHING * plain else None
+
+
+def _least_peak(weight: Weight, seen: Channels | None) -> float | None:
+    """After a Relu or a Gelu a row's maximum is its peak, which saves a pass for the sizes."""
+    least = weight.sites[0].least_input if weight.only_data else None
+    if least is None or (least and not (seen and (seen.rows.max(1) >= -least).all())):
+        return None  # a row of small elements would get steps that are too coarse
+    return abs(least)

@@ -31,7 +31,7 @@ _BY_ROW = {
     "int8": (np.array(1 / 127, np.float32), np.array(128, np.uint8)),
     "float8": (np.array(1 / solvers.LARGEST_FLOAT8, np.float32), np.zeros((), solvers.FLOAT8)),
 }
-_LEAST_PEAK = np.array(1e-30, np.float32)
+_LEAST_PEAK = 1e-30
 
 
 def quantized(base: WrittenModel, constants: Mapping[str, np.ndarray], plan: Plan) -> WrittenModel:
@@ -156,7 +156,7 @@ class _Writer:
         if site.turns_data:
             x = e.once((x, "turned"), lambda: e.add("Transpose", site.data, perm=[1, 0]))
         if activations:
-            x, peak = self._by_row(x, codes.smoothing, activations)
+            x, peak = self._by_row(x, codes, activations)
             after.append(("Mul", peak))
         if (alpha := attrs.get("alpha", 1)) != 1:
             after.append(("Mul", np.array(alpha, dtype)))
@@ -166,18 +166,20 @@ class _Writer:
         for remaining, (op_type, operand) in enumerate(after, 1 - len(after)):
             y = e.add(op_type, y, operand, output="" if remaining else output)
 
-    def _by_row(self, x: str, smoothing: np.ndarray | None, type: str) -> tuple[str, str]:
+    def _by_row(self, x: str, codes: Codes, type: str) -> tuple[str, str]:
         """The rounded rows, each over its peak, and those peaks."""
-        e, key = self.e, (x, id(smoothing))
+        e, smoothing = self.e, codes.smoothing
+        key = x, id(smoothing), codes.least_peak
         if smoothing is not None:
             factors = e.constant(f"{x}_smoothing", lambda: 1 / smoothing, key)
             x = e.once((*key, "smoothed"), lambda: e.add("Mul", key[0], factors))
 
         def peaks() -> str:
-            sizes = e.add("Abs", x)
+            sizes = e.add("Abs", x) if codes.least_peak is None else x
+            least = np.array(codes.least_peak or _LEAST_PEAK, np.float32)
             if self._opset >= 18:
-                return e.add("Max", e.add("ReduceMax", sizes, np.array([-1])), _LEAST_PEAK)
-            return e.add("Max", e.add("ReduceMax", sizes, axes=[-1]), _LEAST_PEAK)
+                return e.add("Max", e.add("ReduceMax", sizes, np.array([-1])), least)
+            return e.add("Max", e.add("ReduceMax", sizes, axes=[-1]), least)
 
         peak = e.once((*key, "peak"), peaks)
         return e.once(key, lambda: self.rounded(e.add("Div", x, peak), *_BY_ROW[type])), peak

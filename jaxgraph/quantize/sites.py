@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ Kind = Literal["product", "conv", "table"]
 
 _FLOATS = ("float32", "float16", "bfloat16")
 _FEWEST_ELEMENTS = 32
+_LEAST_GELU = -0.1701
 _SHORTEST_ROW = 4  # with fewer elements, a row's scale would outweigh what its codes save
 
 
@@ -30,6 +33,7 @@ class Site:
     kind: Kind
     is_turned: bool  # whether its channels are the weight's columns rather than its rows
     is_in_body: bool
+    least_input: float | None  # below which its data cannot be, if that comes from an activation
 
     @property
     def name(self) -> str:
@@ -103,12 +107,13 @@ def find_weights(written: WrittenModel, constants: Mapping[str, np.ndarray]) -> 
     readers = collections.Counter(turned.get(x, x) for node in nodes for x in node.input)
     readers.subtract(turned.values())
     readers.update(turned.get(each.name, each.name) for each in graph.output)
+    least = functools.partial(_least, {x: node for node in nodes for x in node.output}, constants)
     found: dict[str, list[tuple[Site, bool]]] = collections.defaultdict(list)
     for node in nodes:
         for kind, operand, by_columns in _uses(node, constants):
             name = turned.get(operand, operand)
             if _is_worthwhile(constants.get(name), kind, by_columns != (operand in turned)):
-                site = Site(node, kind, False, node.name not in outer)
+                site = Site(node, kind, False, node.name not in outer, least(node.input[0]))
                 found[name].append((site, by_columns != (operand in turned)))
     weights = []
     for name, uses in found.items():
@@ -136,6 +141,27 @@ def _uses(node: onnx.NodeProto, constants: Mapping[str, Any]) -> Iterator[tuple[
         yield "conv", node.input[1], False
     elif node.op_type in ("Gemm", "MatMul") and is_computed:
         yield "product", node.input[1], not attrs.get("transB")
+
+
+def _least(
+    producers: Mapping[str, onnx.NodeProto], constants: Mapping[str, np.ndarray], name: str
+) -> float | None:
+    """The lower bound of a Relu or a Gelu, also as `to_onnx` spells that before opset 20."""
+
+    def operand(name: str, op_type: str, scalar: float | None = None) -> str:
+        node = producers.get(name)
+        if node is None or (node.domain, node.op_type) != ("", op_type):
+            return ""
+        last = constants.get(node.input[-1], np.empty(0))
+        fits = scalar is None or (last.size == 1 and last.item() == np.float32(scalar))
+        return node.input[0] if fits else ""
+
+    if operand(name, "Relu"):
+        return 0.0
+    if x := operand(doubled := operand(name, "Mul", 0.5), "Mul"):
+        curve = operand(producers[doubled].input[1], "Add", 1)
+        return _LEAST_GELU if operand(operand(curve, "Erf"), "Div", math.sqrt(2)) == x else None
+    return _LEAST_GELU if operand(name, "Gelu") else None
 
 
 def _is_worthwhile(array: np.ndarray | None, kind: Kind, by_columns: bool) -> bool:

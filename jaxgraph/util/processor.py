@@ -17,6 +17,8 @@ class Processor:
     vectors: tuple[int, ...] = (8,)
     # The bytes of a graph's matrices, below which XLA packs them faster than it would stream them.
     least_streamed: int = 0
+    # With VNNI, an int8 dot takes a third of a float32 one's time.
+    has_integer_dots: bool = False
 
     @classmethod
     def having(cls, features: Mapping[str, bool]) -> Processor:
@@ -24,7 +26,8 @@ class Processor:
         if not features.get("AVX512F"):
             return cls()
         is_zen = features.get("AVX512BF16") and not features.get("AVX512FP16")
-        return cls((16,), 64 << 20) if is_zen else cls((8, 16))
+        has_vnni = bool(features.get("AVX512VNNI"))
+        return cls((16,), 64 << 20, has_vnni) if is_zen else cls((8, 16), 0, has_vnni)
 
     def vector_for(self, rows: int) -> int:
         return next((size for size in self.vectors if rows <= size), self.vectors[-1])

@@ -14,6 +14,7 @@ from jaxgraph.rewrites.engine.pattern import AnyOf, Op
 from jaxgraph.rewrites.engine.rules import Declined, Outcome, RuleContext, rule
 
 _DEEPEST_SUM = np.iinfo(np.int32).max // 255**2
+_FEWEST_CHANNELS = 24
 
 _LEFT = Op("dequantize", name="left")
 _RIGHT = Op("dequantize", name="right")
@@ -84,6 +85,30 @@ def integer_conv(
     y = _scaled(b, centered_conv(b, x, x_zero, kernel, zero, **attrs), x_scale, scale)
     y = y if bias is None else b.add(y, bias)
     return b.transpose(y, perm=(0, y.rank - 1, *range(1, y.rank - 1)))
+
+
+@rule(*integer_conv.patterns, exact=False)
+def integer_pointwise_conv(
+    b: Builder, root: Node, left: Node, right: Node, bias: Value | None = None
+) -> Outcome:
+    """`integer_conv` for a window of one element, which has no patches to gather."""
+    filters, channels, *window = right.output.shape
+    if math.prod(window) > 1 or root.attrs["groups"] > 1:
+        return None
+    if min(filters, channels) < _FEWEST_CHANNELS:
+        return Declined("it is too thin for an integer dot to gain")
+    return integer_conv.function(b, root, left, right, bias)
+
+
+@rule(Op("dequantize", Op("quantize", name="inner"), "scale", "zero"), exact=False)
+def round_in_float(b: Builder, root: Node, inner: Node) -> Outcome:
+    """dequantize(quantize(x)) -> x rounded to the grid, without the casts to 8 bits and back."""
+    x, scale, zero = inner.inputs
+    if not _is_8_bit(root) or x.dtype != np.float32 or len(inner.output.uses) > 1:
+        return None
+    if [v.constant or v for v in root.inputs[1:]] != [v.constant or v for v in (scale, zero)]:
+        return None
+    return b.fake_quantize(x, scale, zero)
 
 
 @rule(Op("quantize", AnyOf(_LEFT, _MOVED), "new_scale", "new_zero"))

@@ -108,6 +108,16 @@ def test_an_encoder_in_the_ops_of_onnx_runtime():
     assert counts["MatMul"] == 2
 
 
+def test_a_quantized_encoder_gives_its_biases_to_the_attention():
+    small = jaxgraph.load(encoder()).quantize("int8", "int8")
+    fused, standard = small.to_onnx(runtime="onnxruntime"), small.to_onnx()
+    (attention,) = (node for node in fused.graph.node if node.op_type == "MultiHeadAttention")
+    assert attention.input[3] and "SkipLayerNormalization" not in op_counts(fused)
+    for feed in (feed for feed in sentences() if feed["x"].size):
+        assert_same(oracle(fused, feed), oracle(standard, feed), 1e-4)
+        assert_same(jaxgraph.load(fused).run(feed), oracle(standard, feed), 1e-4)
+
+
 def test_by_default_an_encoder_keeps_the_patterns_that_runtimes_look_for():
     exported = exported_alike(encoder(), sentences())
     assert op_counts(exported) == op_counts(encoder())

@@ -270,3 +270,35 @@ def test_an_h100_multiplies_the_narrow_types_in_cublas(type, in_hlo):
     for name in re.findall(r"%[\w.-]+", operands)[:2]:
         assert re.search(rf"{re.escape(name)} = {in_hlo}\[", hlo)
     assert moved_weights(hlo) == {} and program.explain("product").kernels
+
+
+def test_only_an_input_with_outliers_is_smoothed():
+    rows = table_of(quantized("int8", "int8", calibration=sentences(8)))
+    assert all("smoothed" in rows[id].method for id in ("gate", "up"))
+    model = parse("g (float[n,64] x) => (y) { [dense] y = MatMul(x, w) }", w=floats(64, 32))
+    small = quantized("int8", "int8", model=model, calibration=[{"x": floats(64, 64, seed=1)}])
+    assert "smoothed" not in table_of(small)["dense"].method
+
+
+@pytest.mark.parametrize(
+    ("activation", "opset", "size", "passes"),
+    [
+        ("a = Relu(x)", 17, 1e-3, 0),
+        ("a = Gelu(x)", 20, 1, 0),
+        ("z = Div(x, root) e = Erf(z) f = Add(e, one) t = Mul(x, f) a = Mul(t, half)", 17, 1, 0),
+        ("z = Div(x, root) e = Erf(z) f = Add(e, half) t = Mul(x, f) a = Mul(t, half)", 17, 1, 1),
+        ("a = Gelu(x)", 20, 1e-3, 1),  # its bound would be far above these rows' peaks
+        ("a = Tanh(x)", 17, 1, 1),
+    ],
+)
+def test_a_row_that_is_bounded_below_needs_no_pass_for_its_sizes(activation, opset, size, passes):
+    numbers = {"root": 2**0.5, "one": 1, "half": 0.5}
+    constants = {name: np.float32(x) for name, x in numbers.items() if name in activation}
+    text = f"g (float[n,64] x) => (y) {{ {activation}  y = MatMul(a, w) }}"
+    model = parse(text, opset, w=floats(64, 32), **constants)
+    feeds = [{"x": floats(64, 64, seed=seed) * np.float32(size)} for seed in range(3)]
+    exported = quantized("int8", "int8", model=model, calibration=feeds[:2]).to_onnx()
+    assert op_counts(exported)["Abs"] == passes
+    assert error_of(exported, model, feeds[2:]) < 0.02
+    if "Relu" not in activation:  # all of this row is at the bound
+        assert error_of(exported, model, [{"x": np.full((1, 64), -0.75, np.float32)}]) < 0.02

@@ -6,6 +6,7 @@ import pytest
 from jaxgraph.rewrites import pipeline
 from jaxgraph.rewrites.engine.rules import RuleContext
 from jaxgraph.rewrites.simplify import quantized
+from jaxgraph.util import processor
 from tests.graphs import declined, fired, imported, work
 from tests.rewrites import cases
 from tests.support import floats, ints, ops, parse
@@ -133,3 +134,46 @@ def test_a_round_trip_through_floats_cancels():
 )
 def test_round_trips_that_lose_something_stay(nodes):
     assert "cancel_quantization" not in fired(run(nodes).graph)
+
+
+def pointwise(channels, window=1, **attributes):
+    written = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    nodes = dequantized("x", "kernel", 0) + f"y = Conv{written and f'<{written}>'}(a, w, bias)"
+    constants = {
+        **CONSTANTS,
+        "kernel": steps(32, channels, window, window),
+        "scales": np.linspace(0.001, 0.002, 32, dtype=np.float32),
+        "zeros": np.zeros(32, np.int8),
+        "bias": floats(32),
+    }
+    inputs = {"x": steps(2, channels, 5, 4, dtype=np.uint8)}
+    return cases.run(nodes, inputs, constants, target="cpu", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"strides": [2, 2]}, {"pads": [1, 0, 0, 2]}])
+def test_with_vnni_a_pointwise_convolution_runs_on_integers(attributes, monkeypatch):
+    assert "integer_matmul" not in ops(pointwise(24, **attributes))
+    with_vnni = processor.Processor.having({"AVX512F": True, "AVX512VNNI": True})
+    monkeypatch.setattr(processor, "host", lambda: with_vnni)
+    found = ops(pointwise(24, **attributes))
+    assert "integer_matmul" in found and "reduce_sum" not in found  # its zero points are all 0
+    assert "integer_matmul" not in ops(pointwise(16)) + ops(pointwise(24, window=3))
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(100), np.int8(0), np.int8(-128)])
+def test_a_round_trip_stays_in_floats(zero):
+    x = np.float32([*np.arange(-300, 300) * 0.03 / 2, 1e30, -1e30, np.inf, -np.inf])
+    nodes = "q = QuantizeLinear(x, other, zero)  y = DequantizeLinear(q, other, zero)"
+    program = cases.run(nodes, {"x": x}, {**CONSTANTS, "zero": zero}, target="cpu", tolerance=0)
+    assert ops(program) == ["fake_quantize"]
+    # ONNX leaves a NaN's code open. It is the same with the rule as without.
+    feed = {"x": np.full_like(x, np.nan)}
+    assert (program.run(feed)["y"] == np.float32(-int(zero)) * CONSTANTS["other"]).all()
+
+
+@pytest.mark.parametrize(
+    ("last", "outputs"), [("other, zero", "y"), ("scale", "y"), ("scale, zero", "y, q")]
+)
+def test_other_round_trips_keep_their_codes(last, outputs):
+    nodes = f"q = QuantizeLinear(real, scale, zero)  y = DequantizeLinear(q, {last})"
+    assert "fake_quantize" not in ops(run(nodes, outputs, target="cpu"))
