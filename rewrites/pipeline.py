@@ -254,7 +254,7 @@ PASSES = (
                 small_weights.weight_in_slabs,
                 small_weights.float16_dot_in_float32,
                 cpu.sum_bytes_as_floats,
-                cpu.store_after_division,
+                cpu.store_costly_result,
                 quantized.round_in_float,
                 cpu.store_few_scores,
                 cpu.stack_grouped_queries,

@@ -36,7 +36,7 @@ from jaxgraph.ir.facts import Facts
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.attention import factor_for_queries
-from jaxgraph.ops.registry import result_types
+from jaxgraph.ops.inference import result_types
 
 _HEAD_SIZE_STEP = 8  # GroupQueryAttention takes only its multiples
 _ROUNDS_SCORES_AWAY = -(2.0**27)  # float32 has steps of 16 below it

@@ -31,7 +31,7 @@ from jaxgraph.ir import dims
 from jaxgraph.ir.formulas import FormulaWriter, Positions
 from jaxgraph.ir.printer import printable
 from jaxgraph.ir.types import TensorType
-from jaxgraph.rewrites.padding import limits, pad
+from jaxgraph.rewrites.padding import limits
 from jaxgraph.rewrites.padding.caches import tie_masks
 from jaxgraph.util import ahead
 from jaxgraph.util.ahead import Task
@@ -246,21 +246,20 @@ class Buckets:
                 trial = import_(self._places(filter(self._may_change, sizes), sizes))
                 site.opened.update(trial.cache_places if trial else ())
             places = self._places(site.opened, sizes)
-            rest = dict(sizes)
-            values = tuple(map(rest.pop, places))
-            fixed = places, tuple(rest.values())
-            for key, known in site.imports:
-                if key == fixed and known.guards.hold(known.dimensions.at(values)):
+            opened = set(places)
+            fixed = places, tuple(size for place, size in sizes.items() if place not in opened)
+            for known in (known for key, known in site.imports if key == fixed):
+                if known.guards.hold(known.dimensions.at([sizes[x] for x in known.places])):
                     return known
-            source = trial if trial and trial.places == places else import_(places)
+            source = trial if trial and places and trial.serves_as(opened) else import_(places)
             if source is None:
                 return None
             if not source.dimensions.free:
                 site.exact_count += 1
-                self._note_pins(source, warns=site.exact_count == VARIANTS_BEFORE_WARNING)
+                self._note_pins(source, opened, warns=site.exact_count == VARIANTS_BEFORE_WARNING)
                 return None
             site.imports = [*site.imports[1 - _IMPORTS_KEPT :], (fixed, source)]
-            self._note_pins(source, warns=len(site.imports) == VARIANTS_BEFORE_WARNING)
+            self._note_pins(source, opened, warns=len(site.imports) == VARIANTS_BEFORE_WARNING)
             return source
 
     def _may_hold_caches(self, types: Mapping[str, DataType]) -> bool:
@@ -299,12 +298,14 @@ class Buckets:
         try:
             imported = self.stages.build(frontier, types, answers, dimensions=dimensions)
             tie_masks(imported.graph, dimensions)
+            trial = {}
             if dimensions.free:  # what cannot be padded pins, which all buckets must agree on
                 unpinned = OpenStage(imported, dimensions, dimensions.guards, places)
-                pad(imported.graph, dimensions, self._ranges(unpinned, sizes))
+                ranges = self._ranges(unpinned, sizes)
+                trial[ranges] = self.stages.pad(frontier, unpinned, ranges)
         except Error:
             return None
-        return OpenStage(imported, dimensions, dimensions.guards, places)
+        return OpenStage(imported, dimensions, dimensions.guards, places, trial)
 
     def _ranges(
         self, source: OpenStage, sizes: Sequence[int], widened: Collection[int] = ()
@@ -378,10 +379,10 @@ class Buckets:
             capacities.add(bucket.ranges[i][-1])
             self._reports[name] = functools.partial(report, name, sizes[i], capacities)
 
-    def _note_pins(self, source: OpenStage, warns: bool) -> None:
+    def _note_pins(self, source: OpenStage, opened: Collection[Place], warns: bool) -> None:
         pinned = {}
         for i, place in enumerate(source.places):
-            if pin := source.dimensions.pin_of(i):
+            if place in opened and (pin := source.dimensions.pin_of(i)):
                 name, size = self._name(place), source.dimensions.sizes[i]
                 pinned[name] = OpenDimension(name, size, (), 0.0, pin.node or None, pin.reason)
                 self._reports[name] = lambda name=name: pinned[name]

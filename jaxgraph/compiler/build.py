@@ -50,7 +50,7 @@ def build(
 ) -> ImportedStage:
     """The frontier's first stage. `after_import` may refuse it, or edit it before any rule runs.
 
-    With `dimensions`, whose `Dim`s stand in the types, `build_bucket` finishes it for each bucket.
+    With `dimensions`, whose `Dim`s stand in the types, each bucket pads it and ends the rewriting.
     """
     with phase("import"):
         stage = import_stage(
@@ -74,20 +74,16 @@ def build(
     return stage
 
 
-def build_bucket(
-    stage: ImportedStage,
-    dimensions: Dimensions,
-    ranges: Sequence[range],
-    options: Options,
-    phase: Phase,
-    state: Sequence[Pair],
+def padded_stage(
+    stage: ImportedStage, dimensions: Dimensions, ranges: Sequence[range], state: Sequence[Pair]
 ) -> tuple[ImportedStage, Bucket]:
-    with phase("pad"):
-        held = [(i, j) for i, j in positions(stage, state) if j is not None]
-        graph, bucket = pad(stage.graph, dimensions, ranges, held)
-    with phase("rewrite"):
-        optimize(graph, _context(options, "run", stage, state), options.rules)
+    held = [(i, j) for i, j in positions(stage, state) if j is not None]
+    graph, bucket = pad(stage.graph, dimensions, ranges, held)
     return dataclasses.replace(stage, graph=graph), bucket
+
+
+def optimize_padded(stage: ImportedStage, options: Options, state: Sequence[Pair]) -> None:
+    optimize(stage.graph, _context(options, "run", stage, state), options.rules)
 
 
 def _context(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from jaxgraph.converters.importing.context import Question
 from jaxgraph.converters.importing.frontier import SIZES, ImportedStage, Result, Slot
 from jaxgraph.ir import dims
+from jaxgraph.rewrites.padding import Bucket
 from jaxgraph.rewrites.padding.caches import cache_lengths, grown_lengths
 
 # Where a size comes into a stage: an input's axis, or an element of a deciding value.
@@ -27,6 +28,8 @@ class OpenStage:
     dimensions: dims.Dimensions
     guards: dims.Guards
     places: tuple[Place, ...]
+    # By its ranges, the padding that found the pins. The first bucket takes it over.
+    trial: dict[tuple[range, ...], tuple[ImportedStage, Bucket]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)  # padding adds to `dimensions`
 
     @functools.cached_property
@@ -38,6 +41,11 @@ class OpenStage:
         """Those that grow with a cache, as its mask does."""
         pairs = zip(self.places, map(dims.variables_in, self.dimensions.variables), strict=True)
         return [place for place, variables in pairs if self.cache_lengths.intersection(variables)]
+
+    def serves_as(self, places: Set[Place]) -> bool:
+        """Whether it is open at exactly these, with any further variables pinned."""
+        unpinned = {x for i, x in enumerate(self.places) if not self.dimensions.pin_of(i)}
+        return places in (unpinned, set(self.places))
 
     def rows_added(self, length: int, sizes: Sequence[int]) -> int:
         """By how much the grown caches exceed the variable `length`, since they get the bucket."""

@@ -14,7 +14,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxgraph.compiler import forms
-from jaxgraph.compiler.build import Phase, build, build_bucket, executable_of, regional_of
+from jaxgraph.compiler.build import (
+    Phase,
+    build,
+    executable_of,
+    optimize_padded,
+    padded_stage,
+    regional_of,
+)
 from jaxgraph.compiler.holding import Holding, hold
 from jaxgraph.compiler.open_stage import OpenStage
 from jaxgraph.compiler.options import Options
@@ -146,13 +153,20 @@ class Stages:
 
         def make(phase: Phase) -> _Built:
             with source.lock:
-                state = self._state_of(frontier)
-                imported, bucket = build_bucket(
-                    source.imported, source.dimensions, ranges, self.options, phase, state
-                )
+                with phase("pad"):
+                    tried = source.trial.pop(tuple(ranges), None)
+                    source.trial.clear()
+                    imported, bucket = tried or self.pad(frontier, source, ranges)
+                with phase("rewrite"):
+                    optimize_padded(imported, self.options, self._state_of(frontier))
             return imported, source.imported.graph, bucket
 
         return self._compile(make, frontier, cause, manner, meanwhile)
+
+    def pad(
+        self, frontier: Frontier, source: OpenStage, ranges: Sequence[range]
+    ) -> tuple[ImportedStage, Bucket]:
+        return padded_stage(source.imported, source.dimensions, ranges, self._state_of(frontier))
 
     def mover(self, old: forms.Form, new: forms.Form, has_offsets: bool) -> Executable:
         """What takes a buffer of the state to another form, on the device."""

@@ -117,14 +117,14 @@ class Dimensions:
         return _parts(size)[0]
 
     def extent(self, size: Dim) -> int:
-        if size < SMALLEST_OPEN:
+        if self._ranges.get(size.polynomial, (0,))[0] < SMALLEST_OPEN and size < SMALLEST_OPEN:
             equal(size, size.value)
             return size.value
         return simplified(size)
 
     def broadcast(self, a: int, b: int) -> int:
         """Of two sizes that are not 1, one of them open."""
-        if not equal(a, b):
+        if not (same(a, b) or equal(a, b)):
             raise ValueError(f"the sizes {a} and {b} do not broadcast")
         return simplified(b if is_open(a) and not is_open(b) else a)
 

@@ -129,7 +129,7 @@ def _redirect(old: Value, new: Value, fresh: Mapping[Node, object]) -> list[Node
     # A fresh node may read the value that it replaces, and must not end up reading itself.
     moved = [use for use in old.uses if use[0] not in fresh]
     for user, position in moved:
-        user.inputs[position] = new
+        user.inputs[position], user.graph._order = new, None
         new.uses[user, position] = old.uses.pop((user, position))
     new.tensors.update(old.tensors)
     if new.producer is not None and new.producer in fresh and new.producer.op == "transpose":
@@ -191,6 +191,7 @@ def _empty_bodies(deleted: list[Node], built: list[Node]) -> None:
     for body in [body for node in _with_bodies(deleted) for body in node.bodies]:
         if body not in kept:
             body._nodes.clear()
+            body._order = None
 
 
 def _depart(ledger: Ledger, nodes: Iterable[Node], reason: Reason, cause: str) -> None:

@@ -120,6 +120,7 @@ class Graph(Displayed):
         self.ledger = ledger or Ledger()
         self.inputs: list[Value] = []
         self._nodes: dict[Node, None] = {}
+        self._order: list[Node] | None = None  # until the next edit
         # The outputs are this node's operands, which makes them uses like any other.
         self._return = Node(self, "return", (), {}, ())
         self._dimensions: Dimensions | None = None  # if shapes and attributes may hold a `Dim`
@@ -142,18 +143,23 @@ class Graph(Displayed):
         self._return = Node(self, "return", values, {}, ())
 
     def _attach(self, node: Node) -> Node:
-        self._nodes[node] = None
+        self._nodes[node] = self._order = None
         return node
 
     def _detach(self, node: Node) -> None:
         node._unlink()
         del self._nodes[node]
+        self._order = None
 
     def __len__(self) -> int:
         return len(self._nodes)
 
     def __iter__(self) -> Iterator[Node]:
         """Producers before users, else oldest first, with constants just before their first use."""
+        self._order = order = self._order or self._ordered()
+        return iter(order)
+
+    def _ordered(self) -> list[Node]:
         placed: dict[Node, None] = {}
         entered: set[Node] = set()  # so that a cycle, which `verify` reports, ends the search
         stack = [node for node in reversed(self._nodes) if not node.is_constant]
@@ -166,7 +172,7 @@ class Graph(Displayed):
             for value in reversed(node.inputs):
                 if value.producer is not None and value.producer not in entered:
                     stack.append(value.producer)
-        return iter(placed | self._nodes)
+        return [*(placed | self._nodes)]
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in bodies too."""

@@ -9,7 +9,8 @@ other passes through: each position on it is computed alone. The label None prom
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -31,6 +32,12 @@ class Axes(NamedTuple):
 
 
 AxesRule = Callable[..., Axes]  # of the operands' shapes, and the attributes by keyword
+
+
+def labelled(shapes: Sequence[Shape], labels: Sequence[Labels]) -> Iterator[list[Hashable]]:
+    """For each shape, a label for each axis."""
+    for shape, own in zip(shapes, itertools.chain(labels, itertools.repeat(())), strict=False):
+        yield [*own, *[None] * (len(shape) - len(own))]
 
 
 def zero(dtype: np.dtype) -> np.ndarray:

@@ -16,8 +16,9 @@ from jaxgraph.ir.builder import NodeBuilder
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ir.types import is_integer
 from jaxgraph.ir.verify import InvalidGraphError
+from jaxgraph.ops.inference import result_types
 from jaxgraph.ops.open_shapes import open_result_types
-from jaxgraph.ops.registry import OPS, result_types
+from jaxgraph.ops.registry import OPS
 
 Operand = Value | np.ndarray | np.generic | float
 

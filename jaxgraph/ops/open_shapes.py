@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from jaxgraph.ir import dims
 from jaxgraph.ir.facts import Facts, Undecided
 from jaxgraph.ir.graph import Node
 from jaxgraph.ir.types import TensorType
-from jaxgraph.ops.axes import Axes, Labels, Shape
-from jaxgraph.ops.registry import OPS, result_types
+from jaxgraph.ops.axes import Axes, Shape, labelled
+from jaxgraph.ops.inference import result_types
+from jaxgraph.ops.registry import OPS
 
 _STAND_IN = 256  # for an open size, where only an element type or a fixed size is sought
 
 
 def has_dims(node: Node) -> bool:
-    shapes = [value.shape for value in (*node.inputs, *node.outputs)]
-    return any(True for _ in dims.dims_in([*shapes, *node.attrs.values()]))
+    for value in (*node.inputs, *node.outputs):
+        if dims.Dim in map(type, value.type.shape):
+            return True
+    return not node.is_constant and any(True for _ in dims.dims_in(node.attrs.values()))
 
 
 def axes_of(op: str, attrs: Mapping[str, Any], shapes: Sequence[Shape]) -> Axes:
     rule = OPS[op].axes
     return rule(*shapes, **attrs) if rule else Axes([], [])
-
-
-def labelled(shapes: Sequence[Shape], labels: Sequence[Labels]) -> Iterator[list[Hashable]]:
-    """For each shape, a label for each axis."""
-    for shape, own in zip(shapes, itertools.chain(labels, itertools.repeat(())), strict=False):
-        yield [*own, *[None] * (len(shape) - len(own))]
 
 
 def label_sizes(axes: Axes, shapes: Sequence[Shape]) -> dict[Hashable, int]:

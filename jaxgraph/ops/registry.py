@@ -1,14 +1,14 @@
 """An op is defined once, as a function of arrays: its operands by position, attributes by keyword.
 
-Its result types come from tracing that function. A *portable* op takes the array namespace as its
-first argument, so the same lines lower through `jax.numpy` and fold constants through NumPy.
+A *portable* op takes the array namespace as its first argument, so the same lines lower through
+`jax.numpy` and fold constants through NumPy.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,9 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgraph.ir.dims import broadcast_shapes
 from jaxgraph.ir.graph import Node
-from jaxgraph.ir.types import TensorType
 from jaxgraph.ops.axes import AxesRule, aligned
 
 Array = Any  # NumPy's or JAX's
@@ -39,6 +37,7 @@ class OpDefinition:
     involution: bool = False  # f(f(x)) is x
     idempotent: bool = False  # f(f(x)) is f(x); with two operands, f(x, x) is x
     selects: bool = False  # it picks or moves elements, so a cast may stand on either side
+    is_view: bool = False  # NumPy computes it without touching an element
     # It runs in any layout once `axis`, `axes`, `ranges`, `pads` or `channels_last` is adapted.
     any_layout: bool = False
     product: bool = False  # it may begin or end with a dot or a convolution
@@ -103,43 +102,3 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 def is_random(node: Node) -> bool:
     inner = (inner for body in node.bodies for inner in body.walk())
     return any(each.op in OPS and OPS[each.op].random for each in (node, *inner))
-
-
-# No result's type depends on these, and they may differ from one layer to the next.
-_TYPELESS = {"epsilon": 1.0, "scale": 1.0, "stream": 0}
-
-
-def result_types(
-    name: str, attrs: Mapping[str, Any], operands: Sequence[TensorType]
-) -> tuple[TensorType, ...]:
-    if not _TYPELESS.keys().isdisjoint(attrs):
-        attrs = {key: _TYPELESS.get(key, value) for key, value in attrs.items()}
-    # Plain tuples are hashed and compared without a call into Python.
-    plain = [(operand.shape, operand.dtype) for operand in operands]
-    return _result_types(name, tuple(attrs.items()), *plain)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _result_types(
-    name: str, attrs: tuple[tuple[str, Any], ...], *operands: tuple[tuple[int, ...], np.dtype]
-) -> tuple[TensorType, ...]:
-    definition, keywords = OPS[name], dict(attrs)
-    if definition.elementwise and any(size > 2 for shape, _ in operands for size in shape):
-        # A trace takes a millisecond. With 2 for each larger size, one serves all buckets.
-        with contextlib.suppress(ValueError, TypeError):  # the true sizes give the better message
-            sizes = functools.reduce(broadcast_shapes, [shape for shape, _ in operands])
-            small = [(tuple(min(n, 2) for n in shape), dtype) for shape, dtype in operands]
-            types = _result_types(name, attrs, *small)
-            if all(each.shape == tuple(min(n, 2) for n in sizes) for each in types):
-                return tuple(TensorType(each.dtype, sizes) for each in types)
-
-    def call(*arrays: Array) -> Any:
-        if definition.random:
-            del keywords["stream"], keywords["seeded"]
-            keywords["key"] = jax.random.key(0)
-        with jax.disable_jit():  # as in lowering
-            return definition.lower(*arrays, **keywords)
-
-    with onnx_semantics():
-        results = jax.eval_shape(call, *(jax.ShapeDtypeStruct(*each) for each in operands))
-    return tuple(map(TensorType.of, as_tuple(results)))

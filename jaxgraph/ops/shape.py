@@ -19,17 +19,19 @@ def _reshape_axes(x: Shape, *, shape: Shape) -> Axes:
     return makes(x, shape=shape)
 
 
-@portable_op(axes=_reshape_axes, selects=True)
+@portable_op(axes=_reshape_axes, selects=True, is_view=True)
 def reshape(xp: Namespace, x: Array, *, shape: tuple[int, ...]) -> Array:
     return xp.reshape(x, shape)
 
 
-@portable_op(axes=lambda x, perm: Axes([range(len(x))], [perm]), selects=True)
+@portable_op(axes=lambda x, perm: Axes([range(len(x))], [perm]), selects=True, is_view=True)
 def transpose(xp: Namespace, x: Array, *, perm: tuple[int, ...]) -> Array:
     return xp.transpose(x, perm)
 
 
-@portable_op(axes=lambda x, shape: aligned(x, shape)._replace(sizes=dict(enumerate(shape))))
+@portable_op(
+    axes=lambda x, shape: aligned(x, shape)._replace(sizes=dict(enumerate(shape))), is_view=True
+)
 def broadcast(xp: Namespace, x: Array, *, shape: tuple[int, ...]) -> Array:
     return xp.broadcast_to(x, shape)
 

@@ -13,7 +13,7 @@ from jaxgraph.ir.constants import Constant, Literal, Recipe, weight_name
 from jaxgraph.ir.graph import Node, Value
 from jaxgraph.ops.builder import Builder
 from jaxgraph.ops.folding import evaluate
-from jaxgraph.ops.registry import result_types
+from jaxgraph.ops.inference import result_types
 from jaxgraph.rewrites.engine.pattern import AnyOf, Op, Pattern, Scalar
 
 _HALVES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))

@@ -198,3 +198,10 @@ def recurrent(p: Padder, node: Node) -> Sequence[Value] | None:
     else:
         lengths = p.broadcast(p.size(steps), shape=operands[0].shape[1:2])
     return p.again(node, *operands[:position], lengths, *operands[position + 1 :])
+
+
+@pads("uint8_parameters")
+def uint8_parameters(p: Padder, node: Node) -> Sequence[Value]:
+    (masked,) = p.operands(node)
+    p.mask_for_all(node.inputs[0], masked)
+    return p.again(node, masked)

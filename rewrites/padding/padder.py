@@ -16,9 +16,9 @@ from jaxgraph.ir import dims
 from jaxgraph.ir.dims import is_open, same
 from jaxgraph.ir.graph import Graph, Node, Value
 from jaxgraph.ir.types import TensorType
-from jaxgraph.ops.axes import Shape
+from jaxgraph.ops.axes import Shape, labelled
 from jaxgraph.ops.builder import Builder, Operand
-from jaxgraph.ops.open_shapes import axes_of, has_dims, label_sizes, labelled
+from jaxgraph.ops.open_shapes import axes_of, has_dims, label_sizes
 from jaxgraph.ops.registry import as_tuple
 from jaxgraph.rewrites.padding.bucket import Bucket
 from jaxgraph.rewrites.padding.caches import caches_of
@@ -169,6 +169,11 @@ class Padder(Builder):
     def leave_merged(self, value: Value, x: Value, factors: Factors) -> None:
         if factors:
             self._merged[value] = x, factors
+
+    def mask_for_all(self, value: Value, masked: Value) -> None:
+        """Later nodes read the masked value too, so that XLA need not store both."""
+        if masked.type == self[value].type:
+            self._padded[value] = masked
 
     def _define(self, value: Value, padded: Value) -> None:
         self._padded[value] = padded

@@ -146,14 +146,18 @@ def store_residual(b: Builder, root: Node) -> Outcome:
 _NORMS = ("layer_norm", "skip_layer_norm", "embed_layer_norm", "rms_norm")
 
 
-@rule(Op(_NORMS), Op("bitcast", Op("xor", Op("quantize"), "flip")))
-def store_after_division(b: Builder, root: Node) -> Outcome:
-    """Store a norm's result, or quantized activations, that several nodes read.
+@rule(
+    Op((*_NORMS, "where", "gelu", "bias_activation")),
+    Op("bitcast", Op("xor", Op("quantize"), "flip")),
+)
+def store_costly_result(b: Builder, root: Node) -> Outcome:
+    """Store what several nodes read of a norm, and activations before and after their quantization.
 
-    XLA would store the quotient within, and repeat the rest for each reader: more passes over
-    memory, and more kernels to compile.
+    XLA would store the quotient or the erf within, and repeat the rest for each reader: more
+    passes over memory, and more kernels to compile.
     """
-    is_bare_norm = root.op in _NORMS and len(root.inputs) == 1
-    if is_bare_norm or len(root.output.users) < 2:
-        return None
-    return b.stored(root.output, like=root)
+    users = [user.op for user in root.output.users]
+    has_tail = root.op == "bitcast" or (root.op in _NORMS and len(root.inputs) > 1)
+    if len(users) > 1 and (has_tail or "uint8_parameters" in users):
+        return b.stored(root.output, like=root)
+    return None

@@ -93,6 +93,6 @@ def test_a_tie_sends_the_gradient_where_it_goes_without_the_rule():
 def test_a_norm_with_two_readers_divides_and_scales_in_one_kernel():
     nodes = "[norm] n = LayerNormalization(x, gain, gain)  d = MatMul(n, w)  y = Add(d, n)"
     program = run(nodes, INPUTS, {**CONSTANTS, "gain": floats(64)}, target="cpu")
-    assert "store_after_division" in fired(program.graph) and faults(program) == []
+    assert "store_costly_result" in fired(program.graph) and faults(program) == []
     assert program.hlo().count(" divide(") == 1  # the means are products
     assert len(program.explain("norm").kernels) <= 5
