@@ -78,8 +78,7 @@ def _from_small_operands(
     types = _result_types(name, attrs, *small)
     results = list(zip(types, labelled([x.shape for x in types], axes.results), strict=True))
     for type, labels in results:
-        if any(
-            k in sizes and min(sizes[k], 2) != n for k, n in zip(labels, type.shape, strict=True)
-        ):
+        pairs = zip(labels, type.shape, strict=True)
+        if any(label in sizes and min(sizes[label], 2) != size for label, size in pairs):
             return None
     return tuple(TensorType(x.dtype, map(sizes.get, labels, x.shape)) for x, labels in results)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxgraph
+from jaxgraph.compiler import build
 from jaxgraph.compiler.buckets import Buckets
 from jaxgraph.runtime.executable import Executable
 from jaxgraph.runtime.regional import Regional
@@ -142,6 +143,20 @@ def test_the_next_capacity_is_compiled_ahead_and_changes_no_bit(length):
     with mock.patch.object(Buckets, "_compile_ahead"):
         alone = jaxgraph.load(proto).with_state(STATE)
         assert_same([*map(alone.run, (prompt, first, *others))], results, 0)
+
+
+def test_the_first_token_imports_and_pads_the_model_once():
+    proto = loaded("built")[0]
+    prompt, first = steps(proto, np.ones((1, 5)), [1])
+    decoder, expected = jaxgraph.load(proto).with_state(STATE), oracle_loop("built")
+    decoder.run(prompt), expected(prompt)
+    with (
+        mock.patch.object(Buckets, "_compile_ahead", return_value=None),
+        mock.patch.object(build, "import_stage", wraps=build.import_stage) as imports,
+        mock.patch.object(build, "pad", wraps=build.pad) as pads,
+    ):
+        assert_same(decoder.run(first), expected(first))
+    assert (imports.call_count, pads.call_count) == (1, 1)
 
 
 def test_a_process_ends_cleanly_while_a_thread_compiles():
