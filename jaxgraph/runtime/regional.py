@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -32,6 +33,12 @@ class Region(Executable):
         donated = range(self._kept_count, len(graph.inputs))
         super().__init__(graph, target, store, symbols=False, donated=donated, **settings)
         self.name = "onnx_region"
+
+    @functools.cached_property
+    def dispatch(self) -> Callable[..., Any]:
+        """JAX's C++ call, which a compiled function reaches through one in Python."""
+        compiled: Any = self.compile()
+        return compiled._executable.create_cpp_call(compiled._params) or compiled
 
     def _arguments(self, inputs: Sequence[Array], keys: Array) -> tuple[Any, ...]:
         return list(inputs[: self._kept_count]), keys, list(inputs[self._kept_count :])
@@ -79,7 +86,7 @@ class Regional:
                 region.compile()
         release_freed()  # by XLA's compiler, which takes tens of megabytes in each thread
         self._steps = [
-            (call.region.compile(), call.region._device_weights, call.region.is_random, *call[1:])
+            (call.region.dispatch, call.region._device_weights, call.region.is_random, *call[1:])
             for call in self.schedule.calls
         ]
         return self

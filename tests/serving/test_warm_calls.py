@@ -65,7 +65,7 @@ def test_a_step_of_30_layers(kind):
     decoder.run(prompt), decoder.run(first)
     for inputs in others:
         names = entered(decoder.run, inputs)[1]
-        assert names.total() <= 150, names  # of 250, which leaves room for a call for each layer
+        assert names.total() <= 150, names
 
 
 def test_a_step_of_30_layers_into_a_larger_capacity():
